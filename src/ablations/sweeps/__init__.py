@@ -1,0 +1,1 @@
+"""From sweep files to finished runs."""

@@ -1,0 +1,1 @@
+"""One config in, one record out."""
