@@ -1,0 +1,1 @@
+"""The built-in synthetic corpus: English to German sentence pairs from a small grammar."""
