@@ -1,0 +1,159 @@
+"""Differences from base, with intervals that count seed noise and dev-set sampling once each.
+
+docs/statistics.md gives the method. Shapes: S seeds, N sentences.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri, ndtr, stdtr, stdtrit
+
+ALPHA = 0.05
+SEED_VARIANCE_CONFIDENCE = 0.8  # Keeps false alarms near ALPHA at three seeds.
+
+# Columns of a sentence's BLEU counts.
+HYPOTHESIS, REFERENCE, MATCHES, TOTALS = 0, 1, slice(2, 6), slice(6, 10)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Variant minus base, its 95% interval and its two-sided p-value.
+
+    The last three are None when the noise can't be estimated: fewer than two seeds on either
+    side, a single sentence, or a score that isn't finite.
+    """
+
+    delta: float
+    low: float | None
+    high: float | None
+    p: float | None
+
+
+class _Linearised(NamedTuple):
+    """A corpus metric, and how far one more copy of each sentence would move it."""
+
+    scores: np.ndarray  # (S,)
+    influence: np.ndarray  # (S, N); each row sums to zero
+
+
+def bleu_difference(base: np.ndarray, variant: np.ndarray) -> Difference:
+    """Difference in mean corpus BLEU (0-100), from counts of shape (S, N, 10).
+
+    A sentence's counts are its hypothesis length, reference length, four n-gram matches and four
+    n-gram totals.
+    """
+    _check_shapes(base, variant, (*base.shape[1:2], 10))
+    return _difference(_bleu(base), _bleu(variant))
+
+
+def perplexity_difference(base: np.ndarray, variant: np.ndarray, tokens: np.ndarray) -> Difference:
+    """Difference in mean perplexity, from summed negative log-likelihoods (S, N) and tokens (N)."""
+    _check_shapes(base, variant, (len(tokens),))
+    with np.errstate(over="ignore", invalid="ignore"):  # A diverged run gets no interval.
+        return _difference(_perplexity(base, tokens), _perplexity(variant, tokens))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Holm's step-down adjusted p-values, in the order given."""
+    adjusted = [1.0] * len(p_values)
+    largest = 0.0
+    for rank, index in enumerate(np.argsort(p_values)):
+        largest = max(largest, (len(p_values) - rank) * p_values[index])
+        adjusted[index] = min(1.0, largest)
+    return adjusted
+
+
+def verdict(difference: Difference, p_adj: float, margin: float, *, higher_is_better: bool) -> str:
+    """One of "same", "better", "worse" and "unclear". Too small to matter beats significant."""
+    if difference.low is None or difference.high is None:
+        return "unclear"
+    if -margin <= difference.low and difference.high <= margin:
+        return "same"
+    if p_adj < ALPHA:
+        return "better" if (difference.delta > 0) == higher_is_better else "worse"
+    return "unclear"
+
+
+def _check_shapes(base: np.ndarray, variant: np.ndarray, per_seed: tuple[int, ...]) -> None:
+    if any(side.shape[1:] != per_seed or side.size == 0 for side in (base, variant)):
+        raise ValueError(
+            f"base has shape {base.shape} and variant {variant.shape}; "
+            f"each needs one or more seeds of non-empty shape {per_seed}"
+        )
+
+
+def _bleu(counts: np.ndarray) -> _Linearised:
+    """Corpus BLEU as sacreBLEU computes it with exp smoothing."""
+    corpus = counts.sum(axis=1, keepdims=True)  # (S, 1, 10)
+    matched = corpus[..., MATCHES] > 0
+    scorable = matched.any(axis=-1) & corpus[..., TOTALS].all(axis=-1)
+    corpus = np.maximum(corpus, 1)  # Zeros are either smoothed below or not scorable.
+    matches = np.where(matched, corpus[..., MATCHES], 0.5 ** np.cumsum(~matched, axis=-1))
+    log_precision = np.log(matches / corpus[..., TOTALS]).mean(axis=-1)
+    ratio = corpus[..., REFERENCE] / corpus[..., HYPOTHESIS]
+    scores = 100 * scorable * np.exp(np.minimum(0, 1 - ratio) + log_precision)  # (S, 1)
+
+    share = counts / corpus
+    # A smoothed order has a constant numerator, which is an equal share for every sentence.
+    match_share = np.where(matched, share[..., MATCHES], 1 / counts.shape[1])
+    precision = (match_share - share[..., TOTALS]).mean(axis=-1)
+    length = ratio * (share[..., HYPOTHESIS] - share[..., REFERENCE])
+    # The brevity penalty has a kink at ratio 1, so its slope is weighted by the chance that
+    # another dev set would fall on the penalised side.
+    ratio_error = np.linalg.norm(length, axis=1, keepdims=True)
+    penalised = ndtr((ratio - 1) / np.maximum(ratio_error, 1e-12))
+    return _Linearised(scores[:, 0], scores * (precision + penalised * length))
+
+
+def _perplexity(nll: np.ndarray, tokens: np.ndarray) -> _Linearised:
+    per_token = nll.sum(axis=1, keepdims=True, dtype=np.float64) / tokens.sum()
+    scores = np.exp(per_token)
+    return _Linearised(scores[:, 0], scores * (nll - per_token * tokens) / tokens.sum())
+
+
+def _difference(base: _Linearised, variant: _Linearised) -> Difference:
+    before, after = float(base.scores.mean()), float(variant.scores.mean())
+    # Means of the same scores can differ by rounding, which zero variance would make significant.
+    rounding = math.isfinite(before) and math.isclose(before, after, rel_tol=1e-12)
+    delta = 0.0 if rounding else after - before
+    df = np.array([len(base.scores), len(variant.scores), base.influence.shape[1]]) - 1
+    if df.min() < 1:
+        return Difference(delta, None, None, None)
+
+    variances = _variances(base, variant)
+    error = math.sqrt(variances.sum())
+    if not math.isfinite(error):
+        return Difference(delta, None, None, None)
+    if error == 0:
+        return Difference(delta, delta, delta, float(delta == 0))
+    t_df = _degrees_of_freedom(variances / variances.sum(), df)
+    half_width = float(stdtrit(t_df, 1 - ALPHA / 2)) * error
+    p = 2 * float(stdtr(t_df, -abs(delta) / error))
+    return Difference(delta, delta - half_width, delta + half_width, p)
+
+
+def _variances(base: _Linearised, variant: _Linearised) -> np.ndarray:
+    """The variance of delta due to base's seeds, the variant's seeds and the choice of sentences.
+
+    The seed × sentence interaction is in the spread of both the seeds and the sentences, so it
+    is subtracted from the second.
+    """
+    sides = (base, variant)
+    n = base.influence.shape[1]
+    seeds = [side.scores.var(ddof=1) / len(side.scores) for side in sides]
+    paired = n * (variant.influence.mean(axis=0) - base.influence.mean(axis=0)).var(ddof=1)
+    interaction = sum(side.influence.var(axis=0, ddof=1).sum() / len(side.scores) for side in sides)
+    return np.array([*seeds, max(0.0, paired - interaction * n / (n - 1))])
+
+
+def _degrees_of_freedom(variances: np.ndarray, df: np.ndarray) -> float:
+    """Satterthwaite's formula, at its lowest if either seed variance was underestimated.
+
+    Seeds that agree by luck would otherwise both shrink the error and raise the degrees of freedom.
+    """
+    upper = df / chdtri(df, SEED_VARIANCE_CONFIDENCE)
+    cases = variances * np.array([[1, 1, 1], [upper[0], 1, 1], [1, upper[1], 1]])
+    return float((cases.sum(axis=1) ** 2 / (cases**2 / df).sum(axis=1)).min())
