@@ -1,0 +1,16 @@
+# The paper's model at a quarter of the width and half the depth, on Multi30k.
+extends: paper
+data:
+  corpus: multi30k
+  vocab_size: 4000
+model:
+  layers: 3
+  d_model: 128
+  d_ff: 512
+train:
+  steps: 3000
+  batch_tokens: 1000
+  warmup: 400
+  lr_scale: 0.6
+  cooldown: 0.4           # without it, short runs differ more by seed than by variant
+  eval_every: 500

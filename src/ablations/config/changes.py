@@ -1,0 +1,132 @@
+"""Changes to a config: from files, sweeps and `key=value` arguments, each knowing its place."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from ablations.config.schema import DEFAULTS, SECTIONS, Config
+from ablations.config.yaml_files import parse_yaml, place_of
+from ablations.errors import UserError, suggest
+
+_RATIO = re.compile(r"x(\d{1,9}(?:\.\d{1,9})?)(?:/([1-9]\d{0,8}))?")
+
+
+class Change(NamedTuple):
+    key: str
+    value: Any
+    place: str
+    """Where it was written, such as `sweeps/heads.yaml:7`."""
+
+
+def read_changes(mapping: Mapping[Any, Any], source: str, prefix: str = "") -> list[Change]:
+    """The changes in a mapping whose keys are dotted, nested in sections, or both."""
+    changes: list[Change] = []
+    for name, value in mapping.items():
+        key, place = f"{prefix}{name}", place_of(source, mapping, name)
+        if key not in SECTIONS:
+            changes.append(Change(key, value, place))
+        elif isinstance(value, Mapping):
+            changes += read_changes(value, source, f"{key}.")
+        elif value is not None:
+            example = next(known for known in DEFAULTS if known.startswith(f"{key}."))
+            raise UserError(f'{place}: "{key}" is a section; set a key in it, such as "{example}"')
+    return changes
+
+
+def parse_overrides(arguments: Iterable[str]) -> list[Change]:
+    """`key=value` arguments, whose values are YAML. The last one for a key wins."""
+    changes = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        place = f'argument "{argument}"'
+        if not equals or not text.strip():
+            raise UserError(f"{place}: expected key=value, such as model.heads=4")
+        changes[key.strip()] = Change(key.strip(), parse_yaml(text, place), place)
+    return list(changes.values())
+
+
+def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
+    """Change `base` as it was written; ratios such as `x1/4` refer to its resolved values."""
+    nested, resolved = base.model_dump(), base.resolved().flat()
+    made: dict[str, Change] = {}
+    for change in changes:
+        _check_key(change, made)
+        made[change.key] = change
+        section, _, name = change.key.rpartition(".")
+        (nested[section] if section else nested)[name] = _value(change, resolved[change.key])
+    try:
+        config = Config.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        change = made[".".join(map(str, problem["loc"][:2]))]
+        advice = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        if problem["type"] == "literal_error":
+            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
+            advice = suggest(str(change.value), choices)
+        value = json.dumps(change.value, default=str, ensure_ascii=False)
+        raise UserError(f'{change.place}: "{change.key}" cannot be {value}; {advice}') from None
+    for keys, message in _conflicts(config):
+        culprit = next(change for change in reversed(made.values()) if change.key in keys)
+        raise UserError(f"{culprit.place}: {message}")
+    return config
+
+
+def _check_key(change: Change, made: Mapping[str, Change]) -> None:
+    if change.key not in DEFAULTS:
+        name = change.key.rpartition(".")[2]
+        in_another_section = [key for key in DEFAULTS if key.rpartition(".")[2] == name]
+        if in_another_section:
+            advice = f'did you mean "{in_another_section[0]}"?'
+        else:
+            advice = suggest(change.key, [*DEFAULTS, *SECTIONS, "extends"])
+        raise UserError(f'{change.place}: unknown key "{change.key}"; {advice}')
+    if change.key in made:
+        first = made[change.key].place
+        raise UserError(f'{change.place}: "{change.key}" is also set at {first}; keep one of them')
+
+
+def _value(change: Change, old: Any) -> Any:
+    ratio = _RATIO.fullmatch(change.value) if isinstance(change.value, str) else None
+    if not ratio:
+        return change.value
+    start = f'{change.place}: "{change.key}" cannot be {change.value}'
+    if type(old) not in (int, float):
+        raise UserError(f"{start} of the base's {json.dumps(old)}; give the value itself")
+    new = Fraction(str(old)) * Fraction(ratio[1]) / int(ratio[2] or 1)
+    if isinstance(old, float):
+        return float(new)
+    if new.denominator != 1:
+        raise UserError(
+            f"{start} of the base's {old}, which is {new}; "
+            "give a whole number, or a base that the ratio divides"
+        )
+    return int(new)
+
+
+def _conflicts(config: Config) -> Iterable[tuple[tuple[str, ...], str]]:
+    """Values that are fine alone but not together: their keys, and what to do."""
+    data, model, train = config.data, config.model, config.train
+    if model.d_model % model.heads and None in (model.d_k, model.d_v):
+        divisors = [h for h in range(1, 129) if model.d_model % h == 0]
+        nearest = min(divisors, key=lambda h: abs(h - model.heads))
+        yield (
+            ("model.heads", "model.d_model", "model.d_k", "model.d_v"),
+            f'"model.heads" ({model.heads}) does not divide "model.d_model" ({model.d_model}); '
+            f'use a divisor such as {nearest}, or set "model.d_k" and "model.d_v"',
+        )
+    checkpoints = -(-train.steps // train.eval_every)
+    if train.average_last > checkpoints:
+        yield (
+            ("train.average_last", "train.eval_every", "train.steps"),
+            f'"train.average_last" is {train.average_last}, but {train.steps} steps leave '
+            f'{checkpoints} checkpoint(s); lower it or "train.eval_every" ({train.eval_every})',
+        )
+    if data.source == data.target:
+        yield (
+            ("data.source", "data.target"),
+            f'"data.source" and "data.target" are both "{data.source}"; set both to swap them',
+        )

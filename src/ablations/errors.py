@@ -1,0 +1,15 @@
+"""Errors that are the user's to fix: shown as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Bad input. The message names the place and the way out."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the closest known one, or all of them."""
+    options = sorted(known)
+    close = get_close_matches(word, options, n=1, cutoff=0.6)
+    return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(options)}"

@@ -1,0 +1,78 @@
+/* LayerNorm(x + Dropout(y)) in one pass. The mask is a hash of the seed and the position, so the
+ * backward pass makes it again instead of storing it. */
+#include "common.h"
+
+static inline uint32_t row_key(uint64_t seed, uint64_t row) { /* SplitMix64 */
+    uint64_t z = seed + row * 0x9e3779b97f4a7c15u;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
+    z = (z ^ z >> 27) * 0x94d049bb133111ebu;
+    return (z ^ z >> 31) >> 32;
+}
+
+/* What dropout multiplies one element by: 0, or `boost` = 1 / (1 - rate). */
+static inline float mask(uint32_t key, uint32_t column, int32_t threshold, float boost) {
+    uint32_t z = key + column * 0x9e3779b9u; /* MurmurHash3's finaliser */
+    z = (z ^ z >> 16) * 0x85ebca6bu;
+    z = (z ^ z >> 13) * 0xc2b2ae35u;
+    return (int32_t)(z >> 8) >= threshold ? boost : 0.0f;
+}
+
+void add_norm_forward(float *out, float *normal, float *inverse_sd, const float *x, const real *y,
+                      const float *gain, const float *bias, i64 rows, i64 width, double eps,
+                      double rate, i64 seed) {
+    int32_t threshold = rate * (1 << 24);
+    float boost = 1 / (1 - rate);
+#pragma omp parallel for if (rows > 64)
+    for (i64 row = 0; row < rows; row++) {
+        i64 at = row * width;
+        uint32_t key = row_key(seed, row);
+        float *z = normal + at, mean = 0, variance = 0;
+#pragma omp simd reduction(+ : mean)
+        for (int c = 0; c < (int)width; c++) {
+            z[c] = x[at + c] + widen(y[at + c]) * mask(key, c, threshold, boost);
+            mean += z[c];
+        }
+        mean /= width;
+#pragma omp simd reduction(+ : variance)
+        for (i64 c = 0; c < width; c++) variance += (z[c] - mean) * (z[c] - mean);
+        float inverse = inverse_sd[row] = 1 / sqrtf(variance / width + (float)eps);
+#pragma omp simd
+        for (i64 c = 0; c < width; c++) {
+            z[c] = (z[c] - mean) * inverse;
+            out[at + c] = z[c] * gain[c] + bias[c];
+        }
+    }
+}
+
+/* `partial` is [blocks][gain, bias][width], zeroed: the caller sums it over the blocks of rows. */
+void add_norm_backward(float *dx, real *dy, float *partial, const float *dout, const float *normal,
+                       const float *inverse_sd, const float *gain, i64 rows, i64 width, i64 blocks,
+                       double rate, i64 seed) {
+    int32_t threshold = rate * (1 << 24);
+    float boost = 1 / (1 - rate);
+#pragma omp parallel for
+    for (i64 block = 0; block < blocks; block++) {
+        float *dgain = partial + 2 * block * width, *dbias = dgain + width;
+        for (i64 row = rows * block / blocks; row < rows * (block + 1) / blocks; row++) {
+            i64 at = row * width;
+            uint32_t key = row_key(seed, row);
+            const float *z = normal + at, *d = dout + at;
+            float mean = 0, slope = 0, inverse = inverse_sd[row];
+#pragma omp simd reduction(+ : mean, slope)
+            for (i64 c = 0; c < width; c++) {
+                dgain[c] += d[c] * z[c];
+                dbias[c] += d[c];
+                mean += d[c] * gain[c];
+                slope += d[c] * gain[c] * z[c];
+            }
+            mean /= width;
+            slope /= width;
+#pragma omp simd
+            for (int c = 0; c < (int)width; c++) {
+                float dz = (d[c] * gain[c] - mean - z[c] * slope) * inverse;
+                dx[at + c] = dz;
+                dy[at + c] = narrow(dz * mask(key, c, threshold, boost));
+            }
+        }
+    }
+}

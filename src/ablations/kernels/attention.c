@@ -1,0 +1,157 @@
+/* Equation 1 for short sentences that lie end to end, one sentence and head at a time.
+ *
+ * Scores are held as [key][query], so a vector spans several queries: the softmax needs no sums
+ * across lanes, and a head of size 2 fills the lanes as well as one of size 64. */
+#include "common.h"
+
+typedef struct {
+    i64 sentences, heads, d_k, d_v;
+    i64 before, after; /* query i sees the keys from i - before to i + after */
+    i64 longest;
+} Shape;
+
+/* c[row][col] = sum over t of a[row * a_row + t * a_step] * b[t][col], in whole vectors of cols. */
+static inline void product(float *c, i64 c_row, const float *a, i64 a_row, i64 a_step,
+                           const float *b, i64 b_row, i64 rows, i64 depth, i64 cols) {
+    for (i64 col = 0; col < cols; col += LANES) {
+        i64 row = 0;
+        for (; row + 4 <= rows; row += 4) {
+            vec sums[4] = {0};
+            for (i64 t = 0; t < depth; t++)
+                for (int r = 0; r < 4; r++)
+                    sums[r] += a[(row + r) * a_row + t * a_step] * AT(b + t * b_row + col);
+            for (int r = 0; r < 4; r++) AT(c + (row + r) * c_row + col) = sums[r];
+        }
+        for (; row < rows; row++) {
+            vec sum = {0};
+            for (i64 t = 0; t < depth; t++)
+                sum += a[row * a_row + t * a_step] * AT(b + t * b_row + col);
+            AT(c + row * c_row + col) = sum;
+        }
+    }
+}
+
+/* From [n][width] to [width][n rounded up to whole vectors], and back. */
+static void transpose_in(float *restrict to, const real *restrict from, i64 n, i64 width) {
+    i64 padded = whole_vectors(n);
+    for (i64 d = 0; d < width; d++) AT(to + (d + 1) * padded - LANES) = splat(0);
+    for (i64 i = 0; i < n; i++)
+#pragma GCC unroll 8
+        for (i64 d = 0; d < width; d++) to[d * padded + i] = widen(from[i * width + d]);
+}
+static void transpose_out(real *restrict to, const float *restrict from, i64 n, i64 width) {
+    i64 padded = whole_vectors(n);
+    for (i64 i = 0; i < n; i++)
+#pragma GCC unroll 8
+        for (i64 d = 0; d < width; d++) to[i * width + d] = narrow(from[d * padded + i]);
+}
+
+/* p[key][query] = softmax over the keys of q k / sqrt(d_k), for one head. */
+static inline void weigh(float *p, const float *q_t, const float *k, i64 k_row, i64 n, i64 m,
+                         const Shape *s) {
+    i64 padded = whole_vectors(n);
+    float scale = 1 / sqrtf(s->d_k);
+    vec lane;
+    for (int l = 0; l < LANES; l++) lane[l] = l;
+    product(p, padded, k, k_row, 1, q_t, padded, m, s->d_k, n);
+    for (i64 i = 0; i < n; i += LANES) {
+        float *column = p + i;
+        i64 first = i > s->before ? i - s->before : 0, end = smaller(m, i + LANES + s->after);
+        vec top = splat(HIDDEN), total = {0};
+        if (s->before < n || s->after < m) {
+            vec from = lane + (float)(i - s->before), to = lane + (float)(i + s->after);
+            vec key = splat(first);
+            for (i64 j = first; j < end; j++, key += 1.0f)
+                AT(column + j * padded) =
+                    choose((key >= from) & (key <= to), AT(column + j * padded), splat(HIDDEN));
+        }
+        for (i64 j = first; j < end; j++) top = larger(AT(column + j * padded), top);
+        for (float *score = column + first * padded; score < column + end * padded; score += padded)
+            total += AT(score) = exp_negative((AT(score) - top) * scale);
+        vec share = 1.0f / total;
+        for (i64 j = 0; j < first; j++) AT(column + j * padded) = splat(0);
+        for (i64 j = first; j < end; j++) AT(column + j * padded) *= share;
+        for (i64 j = end; j < m; j++) AT(column + j * padded) = splat(0);
+    }
+}
+
+/* Floats in one scratch array: enough for any of them, and for a last vector that overhangs. */
+static i64 scratch_size(const Shape *s) {
+    i64 padded = whole_vectors(s->longest);
+    return padded * (padded + whole_vectors(s->heads * (s->d_k + s->d_v)) + LANES);
+}
+
+/* Rows of q are [head][d_k]; rows of kv are [head][d_k] then [head][d_v]; of out, [head][d_v]. */
+void attention_forward(real *out, const real *q, const real *kv, const int32_t *q_starts,
+                       const int32_t *kv_starts, const Shape *s) {
+    i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
+    i64 size = scratch_size(s);
+#pragma omp parallel
+    {
+        float *q_t = aligned_alloc(sizeof(vec), 4 * size * sizeof(float));
+        float *k = q_t + size, *v = k + keys, *p = k + size, *out_t = p + size;
+#pragma omp for schedule(dynamic, 4)
+        for (i64 b = 0; b < s->sentences; b++) {
+            i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
+            i64 padded = whole_vectors(n);
+            if (n == 0) continue;
+            transpose_in(q_t, q + q_starts[b] * keys, n, keys);
+            widen_row(k, kv + kv_starts[b] * both, m * both);
+            for (i64 h = 0; h < s->heads; h++) {
+                i64 at_k = h * s->d_k, at_v = h * s->d_v;
+                weigh(p, q_t + at_k * padded, k + at_k, both, n, m, s);
+                product(out_t + at_v * padded, padded, v + at_v, 1, both, p, padded, s->d_v, m, n);
+            }
+            transpose_out(out + q_starts[b] * values, out_t, n, values);
+        }
+        free(q_t);
+    }
+}
+
+void attention_backward(real *dq, real *dkv, const real *dout, const real *q, const real *kv,
+                        const int32_t *q_starts, const int32_t *kv_starts, const Shape *s) {
+    i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
+    i64 size = scratch_size(s);
+    /* A head's last vector may run into the next head's place, which is written later. The last
+     * head needs spare room for it at the end of the row. */
+    i64 dk_row = keys + LANES, dv_row = values + LANES;
+    float scale = 1 / sqrtf(s->d_k);
+#pragma omp parallel
+    {
+        float *q_t = aligned_alloc(sizeof(vec), 10 * size * sizeof(float));
+        float *q_rows = q_t + size, *do_t = q_rows + size, *do_rows = do_t + size;
+        float *k = do_rows + size, *v = k + keys, *p = k + size, *ds = p + size;
+        float *dq_t = ds + size, *dk = dq_t + size, *dv = dk + size;
+#pragma omp for schedule(dynamic, 4)
+        for (i64 b = 0; b < s->sentences; b++) {
+            i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
+            i64 padded = whole_vectors(n);
+            transpose_in(q_t, q + q_starts[b] * keys, n, keys);
+            transpose_in(do_t, dout + q_starts[b] * values, n, values);
+            widen_row(q_rows, q + q_starts[b] * keys, n * keys);
+            widen_row(do_rows, dout + q_starts[b] * values, n * values);
+            AT(q_rows + n * keys) = AT(do_rows + n * values) = splat(0);
+            widen_row(k, kv + kv_starts[b] * both, m * both);
+            for (i64 h = 0; h < s->heads; h++) {
+                i64 at_k = h * s->d_k, at_v = h * s->d_v;
+                weigh(p, q_t + at_k * padded, k + at_k, both, n, m, s);
+                product(ds, padded, v + at_v, both, 1, do_t + at_v * padded, padded, m, s->d_v, n);
+                for (i64 i = 0; i < n; i += LANES) { /* back through the softmax and the scale */
+                    vec mean = {0};
+                    for (i64 j = i; j < m * padded; j += padded) mean += AT(p + j) * AT(ds + j);
+                    for (i64 j = i; j < m * padded; j += padded)
+                        AT(ds + j) = AT(p + j) * (AT(ds + j) - mean) * scale;
+                }
+                product(dq_t + at_k * padded, padded, k + at_k, 1, both, ds, padded, s->d_k, m, n);
+                product(dk + at_k, dk_row, ds, padded, 1, q_rows + at_k, keys, m, n, s->d_k);
+                product(dv + at_v, dv_row, p, padded, 1, do_rows + at_v, values, m, n, s->d_v);
+            }
+            transpose_out(dq + q_starts[b] * keys, dq_t, n, keys);
+            for (i64 j = 0; j < m; j++) {
+                narrow_row(dkv + (kv_starts[b] + j) * both, dk + j * dk_row, keys);
+                narrow_row(dkv + (kv_starts[b] + j) * both + keys, dv + j * dv_row, values);
+            }
+        }
+        free(q_t);
+    }
+}

@@ -1,0 +1,83 @@
+"""Batched beam search with a length penalty (section 6.1).
+
+Shapes: B sentences, N live hypotheses over all of them, K the beam.
+"""
+
+import torch
+from torch import Tensor
+
+from ablations.config.schema import DecodeConfig
+from ablations.kernels import build, ops
+from ablations.model.decoding import CachedDecoder
+from ablations.model.packing import Packed
+from ablations.model.transformer import Transformer
+from ablations.tokens import BOS, EOS
+
+
+def length_penalty(length: Tensor | int, alpha: float) -> Tensor | float:
+    """What a translation's log-probability is divided by. Its length includes EOS."""
+    return ((5 + length) / 6) ** alpha
+
+
+@torch.inference_mode()
+def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> list[list[int]]:
+    """Each source's best translation, without EOS. Sources end in EOS.
+
+    A step keeps a sentence's K most probable extensions, and those that end in EOS are finished,
+    so a beam of 1 is greedy search. A hypothesis lives until it cannot beat the best finished one
+    even under the most favourable length penalty. At source + `max_extra` pieces it must end.
+    """
+    decoder, device, beam = CachedDecoder(model, source), source.ids.device, decode.beam
+    limits = source.layout.starts.diff() + decode.max_extra
+    mildest_penalty = length_penalty(limits, decode.alpha)
+    sentences = len(limits)
+    best: list[list[int]] = [[] for _ in range(sentences)]
+    best_scores = torch.full((sentences,), -torch.inf, device=device)
+
+    parents = torch.arange(sentences, device=device)
+    slots = torch.zeros_like(parents)  # (N,) each hypothesis's place in its sentence's beam
+    prefixes = torch.full((sentences, 1), BOS, device=device)  # (N, length)
+    scores = torch.zeros(sentences, device=device)  # (N,) log-probabilities
+    while len(parents):
+        length = prefixes.shape[1]
+        logits = decoder.step(parents, prefixes[:, -1])
+        sentence = decoder.sentence
+        log_p, ids = _extensions(logits, beam, must_end=limits[sentence] == length)
+
+        options = ids.shape[1]
+        grid = log_p.new_full((sentences, beam, options), -torch.inf)
+        grid[sentence, slots] = scores[:, None] + log_p
+        rows = ids.new_zeros(sentences, beam)
+        rows[sentence, slots] = torch.arange(len(slots), device=device)
+        top_scores, chosen = grid.flatten(1).topk(beam)  # (B, K)
+        top_parents = rows.gather(1, chosen // options)
+        top_ids = ids[top_parents, chosen % options]
+
+        ended = top_ids == EOS
+        final, slot = top_scores.where(ended, -torch.inf).max(1)
+        final = final / length_penalty(length, decode.alpha)
+        improved = (final > best_scores).nonzero()[:, 0]
+        best_scores[improved] = final[improved]
+        winners = prefixes[top_parents[improved, slot[improved]], 1:]
+        for index, translation in zip(improved.tolist(), winners.tolist(), strict=True):
+            best[index] = translation
+
+        hopeful = top_scores > (best_scores * mildest_penalty)[:, None]
+        live = (hopeful & ~ended).nonzero(as_tuple=True)
+        parents, slots, scores = top_parents[live], live[1], top_scores[live]
+        prefixes = torch.cat([prefixes[parents], top_ids[live][:, None]], dim=1)
+    return best
+
+
+def _extensions(logits: Tensor, beam: int, must_end: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, up to K) log-probabilities and ids of each hypothesis's best next pieces."""
+    options = min(beam, logits.shape[1] - EOS)
+    if build.usable(logits):
+        log_totals, values, ids = ops.top_logits(logits, EOS, options)
+    else:
+        values, ids = logits[:, EOS:].topk(options)
+        log_totals, ids = logits.logsumexp(-1), ids + EOS
+    if must_end.any():
+        values[must_end], ids[must_end] = -torch.inf, EOS
+        values[must_end, 0] = logits[must_end, EOS]
+    return (values - log_totals[:, None]).float(), ids

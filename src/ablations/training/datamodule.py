@@ -1,0 +1,60 @@
+"""The endless stream of training batches, as tensors."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from ablations.config.schema import Config
+from ablations.data.batching import Sentences, training_batches
+from ablations.model.packing import Packed
+
+
+class Batch(NamedTuple):
+    source: Packed
+    target: Packed
+    tokens: int
+    """Real target tokens."""
+
+    @staticmethod
+    def of(source: Sentences, target: Sentences, indices: np.ndarray, multiple: int = 1) -> "Batch":
+        return Batch(
+            Packed.of(*source.take(indices), multiple),
+            Packed.of(*target.take(indices), multiple),
+            int(target.lengths[indices].sum()),
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.source.to(device), self.target.to(device), self.tokens)
+
+
+class Translations(pl.LightningDataModule, IterableDataset[Batch]):
+    """`multiple` rounds the rows of a batch up, for hardware that wants few distinct shapes."""
+
+    def __init__(
+        self, config: Config, source: Sentences, target: Sentences, multiple: int, pinned: bool
+    ) -> None:
+        super().__init__()
+        self.config, self.source, self.target = config, source, target
+        self.multiple, self.pinned = multiple, pinned
+
+    def __iter__(self) -> Iterator[Batch]:
+        lengths = self.source.lengths, self.target.lengths
+        for indices in training_batches(*lengths, self.config.train.batch_tokens, self.config.seed):
+            yield Batch.of(self.source, self.target, indices, self.multiple)
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        # No workers: a batch is a few array operations, and on a GPU the host runs ahead anyway.
+        return DataLoader(self, batch_size=None, collate_fn=_as_it_is, pin_memory=self.pinned)
+
+    def transfer_batch_to_device(
+        self, batch: Batch, device: torch.device, dataloader_idx: int
+    ) -> Batch:
+        return batch.to(device)
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch

@@ -1,0 +1,91 @@
+"""Scoring a model on a dev or test set. This is always in fp32, whatever training used."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sacrebleu.metrics import BLEU, CHRF
+
+from ablations.config.schema import DecodeConfig
+from ablations.data.batching import Sentences, scoring_batches
+from ablations.data.prepared import HeldOut
+from ablations.data.subwords import Subwords
+from ablations.model.loss import token_nll
+from ablations.model.packing import Packed
+from ablations.model.search import beam_search
+from ablations.model.transformer import Transformer
+from ablations.training.datamodule import Batch
+
+
+class Scores(NamedTuple):
+    hypotheses: list[str]
+    metrics: dict[str, float]
+    sentences: dict[str, np.ndarray]
+    """Enough about each sentence to rebuild BLEU and perplexity, and none of its text."""
+    signature: str
+
+
+def score(model: Transformer, held_out: HeldOut, subwords: Subwords, decode: DecodeConfig) -> Scores:
+    hypotheses = [subwords.decode(ids) for ids in translate(model, held_out.source, decode)]
+    bleu, nll = BLEU(), sentence_nll(model, held_out)
+    sentences = {
+        "bleu": bleu_statistics(hypotheses, held_out.references),
+        "nll": nll.astype(np.float32),
+        "tokens": held_out.target.lengths.astype(np.int32),
+        "source_words": np.array([len(line.split()) for line in held_out.source_lines], np.int32),
+    }
+    metrics = {
+        "bleu": bleu.corpus_score(hypotheses, [held_out.references]).score,
+        "chrf": CHRF().corpus_score(hypotheses, [held_out.references]).score,
+        "ppl": perplexity(nll, held_out),
+    }
+    return Scores(hypotheses, metrics, sentences, str(bleu.get_signature()))
+
+
+def bleu_statistics(hypotheses: list[str], references: list[str]) -> np.ndarray:
+    """(sentences, 10): the two lengths, then matches and totals of 1- to 4-grams."""
+    bleu = BLEU(effective_order=True)  # only quiets a warning; the counts are the same
+    scores = (bleu.sentence_score(h, [r]) for h, r in zip(hypotheses, references, strict=True))
+    return np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in scores], np.int32)
+
+
+def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> list[list[int]]:
+    translations: list[list[int]] = [[] for _ in source.lengths]
+    with _evaluating(model) as (device, batch_tokens):
+        for indices in scoring_batches(source.lengths, max(4 * batch_tokens // decode.beam, 1)):
+            found = beam_search(model, Packed.of(*source.take(indices)).to(device), decode)
+            for index, ids in zip(indices, found, strict=True):
+                translations[index] = ids
+    return translations
+
+
+def sentence_nll(model: Transformer, held_out: HeldOut) -> np.ndarray:
+    """Each reference's negative log-likelihood, EOS included, without label smoothing."""
+    nll = np.zeros(len(held_out.references))
+    with _evaluating(model) as (device, batch_tokens):
+        for indices in scoring_batches(held_out.target.lengths, batch_tokens):
+            batch = Batch.of(held_out.source, held_out.target, indices)
+            source, target, _ = batch.to(device)
+            losses = token_nll(model(source, target), model.embedding.weight, target.ids)
+            nll[indices] = np.bincount(batch.target.layout.sentence, losses.cpu())
+    return nll
+
+
+def perplexity(nll: np.ndarray, held_out: HeldOut) -> float:
+    """Per piece."""
+    with np.errstate(over="ignore"):
+        return float(np.exp(nll.sum() / held_out.target.lengths.sum()))
+
+
+@contextmanager
+def _evaluating(model: Transformer) -> Iterator[tuple[torch.device, int]]:
+    """Turns dropout and gradients off, and gives the device and the tokens a batch there."""
+    device, was_training = model.embedding.weight.device, model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield device, 16384 if device.type == "cuda" else 2048
+    finally:
+        model.train(was_training)

@@ -1,0 +1,64 @@
+"""Choices that follow from the hardware: from its flags, never from timing."""
+
+import ctypes
+import platform
+import resource
+import sys
+from typing import Literal, NamedTuple
+
+import torch
+
+from ablations.config.schema import Config
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Hardware(NamedTuple):
+    device: torch.device
+    precision: Literal["fp32", "bf16"]
+
+    @staticmethod
+    def set_up(config: Config, accelerator: str, threads: int) -> "Hardware":
+        """Prepare this process for one run."""
+        torch.set_flush_denormal(True)  # before any thread starts, as threads inherit it
+        torch.set_num_threads(threads)
+        _keep_freed_memory()
+        device, precision = torch.device(accelerator), config.train.precision
+        if precision == "auto":
+            precision = "bf16" if has_bf16(device) else "fp32"
+        return Hardware(device, precision)
+
+    @property
+    def row_multiple(self) -> int:
+        """oneDNN, which multiplies bf16 on a CPU, builds and keeps a kernel for each shape."""
+        return 64 if (self.device.type, self.precision) == ("cpu", "bf16") else 1
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+        return f"{cpu} ({torch.backends.cpu.get_cpu_capability()})"
+
+    def peak_memory_mb(self) -> float:
+        """Of the GPU if there is one, else of this process."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device) / 2**20
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    flags = torch.cpu.get_capabilities()
+    return bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

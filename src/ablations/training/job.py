@@ -1,0 +1,75 @@
+"""A run's frozen instructions, and the files in its folder. This imports no torch."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict
+
+from ablations.config.identity import RECIPE
+from ablations.config.schema import Config
+from ablations.files import write_text
+from ablations.records import Failure, Study
+
+Accelerator = Literal["cpu", "cuda"]
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    study: str
+    id: str
+    weights_id: str
+    """The run whose folder holds the weights; they are shared if only `decode.*` differs."""
+    variant: str
+    sweeps: tuple[str, ...]
+    config: Config
+    fingerprint: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant} seed={self.config.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return Study(self.study).runs / self.id
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def weights(self) -> Path:
+        return Study(self.study).runs / self.weights_id / "weights.ckpt"
+
+    def lock(self) -> FileLock:
+        """Held while the weights are trained or scored. The system frees it if its holder dies."""
+        return FileLock(self.weights.with_name("lock"))
+
+    def is_locked(self) -> bool:
+        if not self.weights.parent.exists():
+            return False
+        try:
+            with self.lock().acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that a record and a failure share."""
+        return {"id": self.id, "config": self.config, "fingerprint": self.fingerprint, "recipe": RECIPE}
+
+    def fail(self, kind: Literal["diverged", "crashed"], cause: str, step: int | None = None) -> None:
+        step = int(self.progress().get("step", 0)) if step is None else step
+        Study(self.study).save_failure(Failure(**self.identity(), kind=kind, step=step, cause=cause))
+
+    def progress(self) -> dict[str, float]:
+        """The latest point of the run's training, if it has got that far."""
+        try:
+            return json.loads((self.folder / "progress.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def save_progress(self, point: dict[str, float]) -> None:
+        write_text(self.folder / "progress.json", json.dumps(point), durable=False)

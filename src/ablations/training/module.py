@@ -1,0 +1,35 @@
+"""The LightningModule: the paper's loss and optimiser around the plain model."""
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from ablations.config.schema import Config
+from ablations.model.loss import smoothed_loss
+from ablations.model.transformer import Transformer
+from ablations.training.datamodule import Batch
+from ablations.training.schedule import learning_rate
+
+
+class Translator(pl.LightningModule):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        torch.manual_seed(config.seed)
+        self.model = Transformer(config.model, config.data.vocab_size)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """The label-smoothed loss of a real target token."""
+        states = self.model(batch.source, batch.target)
+        weight, smoothing = self.model.embedding.weight, self.config.train.label_smoothing
+        return smoothed_loss(states, weight, batch.target.ids, smoothing) / batch.tokens
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Section 5.3."""
+        adam = torch.optim.Adam(self.parameters(), lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: self.rate(done + 1))
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def rate(self, step: int) -> float:
+        return learning_rate(step, self.config.model.d_model, self.config.train)

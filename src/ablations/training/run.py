@@ -1,0 +1,88 @@
+"""One job in, one record out."""
+
+import logging
+from collections.abc import Callable
+
+from ablations.data.prepared import Prepared, prepare
+from ablations.files import write_text
+from ablations.records import Record, Study
+from ablations.tracking.runs import Tracker
+from ablations.training.callbacks import Diverged, Point
+from ablations.training.evaluation import score
+from ablations.training.fit import fit
+from ablations.training.hardware import Hardware
+from ablations.training.job import Accelerator, Job
+from ablations.training.provenance import provenance
+from ablations.training.weights import Trained, load_weights, save_weights
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job, accelerator: Accelerator, threads: int) -> None:
+    """Leaves a record or a failure. It changes process-wide settings, so give it a process."""
+    with job.lock():
+        if isinstance(Study(job.study).outcome(job.id), Record):
+            return  # another command got there first
+        job.save_progress({})
+        tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
+
+        def report(point: Point) -> None:
+            log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
+            job.save_progress(point)
+            tracker.log(point)
+
+        record = None
+        try:
+            record = _train_and_score(job, Hardware.set_up(job.config, accelerator, threads), report)
+        except Diverged as error:
+            log.error("diverged at step %d: %s", error.step, error)
+            job.fail("diverged", str(error), error.step)
+        except Exception as error:
+            log.exception("crashed")
+            job.fail("crashed", _without_paths(error))
+        finally:
+            tracker.finish(record.metrics if record else None)
+
+
+def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], None]) -> Record:
+    data = prepare(job.config.data)
+    trained = load_weights(job.weights, hardware.device)
+    if trained is None:
+        dev = data.held_out["dev"]
+        model, curve = fit(job.config, data.source, data.target, dev, hardware, report)
+        trained = Trained(model, curve, hardware.peak_memory_mb(), provenance(hardware))
+        save_weights(job.weights, job.config, trained)
+    return _score(job, trained, data, hardware)
+
+
+def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Record:
+    metrics, sentences = {}, {}
+    for split, held_out in data.held_out.items():
+        scores = score(trained.model, held_out, data.subwords, job.config.decode)
+        write_text(job.folder / f"{split}.hyp", "".join(f"{line}\n" for line in scores.hypotheses))
+        write_text(job.folder / f"{split}.ref", "".join(f"{line}\n" for line in held_out.references))
+        metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
+        sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
+    end = trained.curve[-1]
+    metrics |= {
+        "params": sum(weight.numel() for weight in trained.model.parameters()),
+        "tokens_per_s": round(end["tokens"] / end["seconds"], 1),
+        "train_seconds": end["seconds"],
+        "peak_memory_mb": round(max(trained.peak_memory_mb, hardware.peak_memory_mb()), 1),
+    }
+    record = Record(
+        **job.identity(),
+        metrics=metrics,
+        signature=scores.signature,
+        curve=trained.curve,
+        provenance=trained.provenance,
+    )
+    Study(job.study).save_record(record, sentences)
+    return record
+
+
+def _without_paths(error: Exception) -> str:
+    """The error in one line, fit to publish; the log has the rest."""
+    words = str(error).partition("\n")[0].split()
+    short = [word.rpartition("/")[2] if word.lstrip("'\"").startswith("/") else word for word in words]
+    return f"{type(error).__name__}: {' '.join(short)}"[:300]

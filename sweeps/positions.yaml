@@ -1,0 +1,7 @@
+# Table 3 (E): learned positions in place of sinusoids. A third choice is "none".
+method: grid
+metric: {name: dev/bleu, goal: maximize}
+command: [ablations, trial, "${args_json}"]
+parameters:
+  model.positions:
+    values: [sinusoidal, learned]

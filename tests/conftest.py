@@ -1,0 +1,67 @@
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep every test away from the user's cache, mirror and W&B account, and off the network."""
+    for name in list(os.environ):
+        if name.startswith(("ABLATIONS_", "WANDB_")):
+            del os.environ[name]
+    scratch = tempfile.TemporaryDirectory()
+    config.add_cleanup(scratch.cleanup)
+    home = Path(scratch.name)
+    os.environ.update(
+        ABLATIONS_CACHE=str(home / "cache"),
+        ABLATIONS_OFFLINE="1",
+        NETRC=str(home / "netrc"),
+        WANDB_BASE_URL="http://127.0.0.1:9",
+        WANDB_CACHE_DIR=str(home / "wandb"),
+        WANDB_CONFIG_DIR=str(home / "wandb"),
+        WANDB_ERROR_REPORTING="false",
+    )
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(params=["c", "torch"])
+def either_path(request, monkeypatch):
+    """Runs a test with the C kernels and again without."""
+    if request.param == "torch":
+        monkeypatch.setenv("ABLATIONS_KERNELS", "0")
+    else:
+        request.getfixturevalue("kernels")
+
+
+@pytest.fixture
+def kernels():
+    import shutil
+
+    from ablations.kernels import build
+
+    if not shutil.which(os.environ.get("CC", "cc")):
+        pytest.skip("no C compiler")
+    assert build.usable(torch.empty(0))
+    assert build.usable(torch.empty(0, dtype=torch.bfloat16))

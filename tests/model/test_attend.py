@@ -1,0 +1,89 @@
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from models import assert_near, value_and_gradients
+
+from ablations.model.attend import Reach, attend, attend_explicit, attend_fused, attend_in_c
+from ablations.model.packing import Layout
+
+
+def by_definition(q, kv, queries, keys, heads, reach):
+    """Equation 1, a sentence at a time."""
+    k, v = kv.split([q.shape[1], kv.shape[1] - q.shape[1]], dim=1)
+    outs = []
+    spans = (itertools.pairwise(layout.starts.tolist()) for layout in (queries, keys))
+    for (a, b), (c, d) in zip(*spans, strict=True):
+        Q, K, V = (x.unflatten(1, (heads, -1)) for x in (q[a:b], k[c:d], v[c:d]))
+        scores = torch.einsum("ihd,jhd->hij", Q, K) / Q.shape[-1] ** 0.5
+        ahead = torch.arange(d - c) - torch.arange(b - a)[:, None]
+        if reach.before is not None:
+            scores = scores.masked_fill(ahead < -reach.before, -torch.inf)
+        if reach.after is not None:
+            scores = scores.masked_fill(ahead > reach.after, -torch.inf)
+        outs.append(torch.einsum("hij,jhd->ihd", scores.softmax(-1), V).flatten(1))
+    return torch.cat(outs)
+
+
+def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, reach, device="cpu", multiple=8):
+    queries, keys = Layout.of(q_lengths, multiple), Layout.of(k_lengths, multiple)
+    q = torch.randn(len(queries.position), heads * d_k).to(dtype)
+    kv = torch.randn(len(keys.position), heads * (d_k + d_v)).to(dtype)
+    shape = {"heads": heads, "reach": reach}
+    ours = value_and_gradients(
+        lambda q, kv: form(q, kv, queries.to(device), keys.to(device), **shape)[: sum(q_lengths)],
+        q.to(device),
+        kv.to(device),
+    )
+    plain = partial(by_definition, queries=queries, keys=keys, **shape)
+    right = value_and_gradients(plain, q.double(), kv.double())
+    assert_near(ours, right, 1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", [attend_explicit, attend_fused, attend_in_c])
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    lengths=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=6),
+    sizes=st.tuples(st.sampled_from([1, 3, 32]), *[st.sampled_from([1, 2, 5, 16, 33])] * 2),
+    kind=st.sampled_from(["encoder", "decoder", "cross"]),
+    window=st.none() | st.integers(1, 20),
+)
+def test_each_form_equals_the_definition(request, form, dtype, lengths, sizes, kind, window):
+    if form is attend_in_c:
+        request.getfixturevalue("kernels")
+    q_lengths, k_lengths = zip(*lengths, strict=True)
+    if kind == "cross":
+        check(form, dtype, q_lengths, k_lengths, *sizes, Reach())
+    else:
+        reach = Reach.of(window, causal=kind == "decoder")
+        check(form, dtype, q_lengths, q_lengths, *sizes, reach)
+
+
+@pytest.mark.parametrize("longest", [128, 129])
+def test_long_sentences_keep_their_window(either_path, longest):
+    check(attend, torch.float32, [longest, 4], [longest, 4], 2, 4, 6, Reach.of(5, causal=False))
+
+
+def test_huge_scores_stay_finite(either_path):
+    layout = Layout.of([9, 3])
+    q, kv = 1e4 * torch.randn(12, 8), 1e4 * torch.randn(12, 16)
+    arguments = q, kv, layout, layout, 2, Reach.of(3, causal=True)
+    assert_near([attend(*arguments)], [by_definition(*arguments)], 1e-4)
+
+
+TABLE_3_HEADS = [(8, 64, 64), (1, 512, 512), (4, 128, 128), (16, 32, 32), (32, 16, 16), (8, 16, 64)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [*TABLE_3_HEADS, (32, 2, 2), (8, 4, 16), (3, 20, 7)])
+def test_cuda_equals_the_definition(dtype, sizes):
+    for lengths in ([30, 1, 17, 29], [150, 3, 64]):
+        on_gpu = partial(check, attend, dtype, lengths, device="cuda", multiple=1)
+        on_gpu([n + 2 for n in reversed(lengths)], *sizes, Reach())
+        for window, causal in itertools.product([None, 4], [False, True]):
+            on_gpu(lengths, *sizes, Reach.of(window, causal=causal))

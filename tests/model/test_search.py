@@ -1,0 +1,102 @@
+import itertools
+
+import pytest
+import torch
+from models import pack, sentences, small_model
+
+from ablations.config.schema import DecodeConfig
+from ablations.model.decoding import CachedDecoder
+from ablations.model.search import beam_search
+from ablations.tokens import BOS, EOS, MAX_PIECES
+
+VARIANTS = [
+    {},
+    {"window": 1},
+    {"window": 4},
+    {"norm": "pre", "d_k": 3, "d_v": 7},
+    {"positions": "learned"},
+    {"positions": "none", "heads": 1},
+]
+
+
+def varied_model(vocab, **changes):
+    """An untrained model only repeats itself. This one ends early, late or not at all."""
+    model = small_model(vocab, **changes)
+    for layer in model.decoder:
+        layer.feed_forward.out.weight.data *= 4
+        layer.cross_attention.out.weight.data *= 3
+    return model
+
+
+@torch.no_grad()
+def log_probabilities(model, source, target):
+    """(len(target), vocab), without any cache."""
+    return model.logits(model(pack([source]), pack([target]))).log_softmax(-1)
+
+
+def plain_beam_search(model, source, decode):
+    """The stated rule with no cache, batch or pruning."""
+    live, finished, limit = [(0.0, [])], [], len(source) + decode.max_extra
+    for length in range(1, limit + 1):
+        extensions = []
+        for score, prefix in live:
+            log_p = log_probabilities(model, source, [*prefix, EOS])[-1].tolist()
+            pieces = [EOS] if length == limit else range(EOS, len(log_p))
+            extensions += [(score + log_p[piece], [*prefix, piece]) for piece in pieces]
+        kept = sorted(extensions, reverse=True)[: decode.beam]
+        penalty = ((5 + length) / 6) ** decode.alpha
+        finished += [(score / penalty, ids[:-1]) for score, ids in kept if ids[-1] == EOS]
+        live = [(score, ids) for score, ids in kept if ids[-1] != EOS]
+    return max(finished)[1]
+
+
+@pytest.mark.parametrize("changes", VARIANTS)
+@torch.no_grad()
+def test_cached_decoding_equals_uncached(either_path, changes):
+    model, sources = small_model(**changes), sentences(4, 11, 7)
+    decoder = CachedDecoder(model, pack(sources))
+    hypotheses = [(source, []) for source in sources]
+    decoder.step(torch.arange(3), torch.full((3,), BOS))
+    # Hypotheses split, swap and die, and so does a whole sentence.
+    for parents in [[0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [0, 1, 1, 4], *[[1, 0, 2, 3]] * 4]:
+        ids = torch.randint(EOS, 20, (len(parents),))
+        grown = zip(parents, ids.tolist(), strict=True)
+        hypotheses = [(hypotheses[p][0], [*hypotheses[p][1], piece]) for p, piece in grown]
+        right = [log_probabilities(model, s, [*prefix, EOS])[-1] for s, prefix in hypotheses]
+        ours = decoder.step(torch.tensor(parents), ids).log_softmax(-1)
+        torch.testing.assert_close(ours, torch.stack(right), atol=1e-4, rtol=0)
+    assert decoder.target_kv[0].shape[1] <= changes.get("window", 8)
+
+
+@pytest.mark.parametrize("changes", VARIANTS[::2])
+@pytest.mark.parametrize(("beam", "alpha"), [(1, 0.6), (4, 0.6), (3, 2.0)])
+def test_batched_equals_single_equals_the_plain_rule(either_path, changes, beam, alpha):
+    model, sources = varied_model(12, **changes), sentences(1, 6, 3, 6, 2, vocab=12)
+    decode = DecodeConfig(beam=beam, alpha=alpha, max_extra=3)
+    batched = beam_search(model, pack(sources), decode)
+    assert batched == [beam_search(model, pack([source]), decode)[0] for source in sources]
+    assert batched == [plain_beam_search(model, source, decode) for source in sources]
+
+
+@pytest.mark.parametrize("alpha", [0.0, 0.6, 4.0])
+def test_a_wide_beam_equals_exhaustive_search(either_path, alpha):
+    decode, found = DecodeConfig(beam=200, alpha=alpha, max_extra=2), []
+    targets = [[*ids, EOS] for n in range(5) for ids in itertools.product([4, 5, 6], repeat=n)]
+    for _ in range(6):
+        model, (source,) = varied_model(7), sentences(3, vocab=7)
+        packed = pack(targets)
+        log_p = model.logits(model(pack([source] * len(targets)), packed)).log_softmax(-1)
+        totals = packed.layout.sentence.bincount(log_p.gather(1, packed.ids[:, None])[:, 0].detach())
+        best = targets[(totals / ((5 + packed.layout.starts.diff()) / 6) ** alpha).argmax()]
+        assert beam_search(model, pack([source]), decode) == [best[:-1]]
+        found.append(len(best))
+    assert alpha < 1 or max(found) > 1
+
+
+def test_a_model_that_never_ends_is_cut_off_past_the_position_table(either_path):
+    model = small_model(positions="learned", layers=1)
+    model.decoder[0].residuals[2].norm.bias.data = -50 * model.embedding.weight.data[EOS]
+    decode = DecodeConfig(beam=2, max_extra=50)
+    short, long = beam_search(model, pack(sentences(1, MAX_PIECES - 20)), decode)
+    assert (len(short), len(long)) == (50, MAX_PIECES - 21 + 50)
+    assert min(long) > EOS
