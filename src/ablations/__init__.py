@@ -1,0 +1,21 @@
+"""Which parts of the Transformer matter, and how sure are we?
+
+The names below are the whole public interface; the sub-packages may change between releases.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ablations.errors import RunFailed, UserError
+
+if TYPE_CHECKING:
+    from ablations.api import load_config, load_results, sweep, table3, train
+
+__all__ = ["RunFailed", "UserError", "load_config", "load_results", "sweep", "table3", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `ablations --help` does not wait for pandas."""
+    if name in __all__:
+        return getattr(import_module("ablations.api"), name)
+    raise AttributeError(f"module 'ablations' has no attribute {name!r}")

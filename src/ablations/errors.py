@@ -8,6 +8,10 @@ class UserError(Exception):
     """Bad input. The message names the place and the way out."""
 
 
+class RunFailed(Exception):
+    """Runs diverged or crashed. The message gives each one's cause and log."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the closest known one, or all of them."""
     options = sorted(known)

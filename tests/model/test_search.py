@@ -86,7 +86,9 @@ def test_a_wide_beam_equals_exhaustive_search(either_path, alpha):
         model, (source,) = varied_model(7), sentences(3, vocab=7)
         packed = pack(targets)
         log_p = model.logits(model(pack([source] * len(targets)), packed)).log_softmax(-1)
-        totals = packed.layout.sentence.bincount(log_p.gather(1, packed.ids[:, None])[:, 0].detach())
+        totals = packed.layout.sentence.bincount(
+            log_p.gather(1, packed.ids[:, None])[:, 0].detach()
+        )
         best = targets[(totals / ((5 + packed.layout.starts.diff()) / 6) ** alpha).argmax()]
         assert beam_search(model, pack([source]), decode) == [best[:-1]]
         found.append(len(best))

@@ -50,7 +50,9 @@ def loss_by_torch_layers(model, sources, targets):
         masks = {"tgt_mask": future, "memory_key_padding_mask": padding}
         x = torch.func.functional_call(decoder, torch_names(layer), (x, memory), masks, strict=True)
     logits = model.decoder_norm(x) @ model.embedding.weight.T
-    return F.cross_entropy(logits.mT, labels, ignore_index=PAD, label_smoothing=0.1, reduction="sum")
+    return F.cross_entropy(
+        logits.mT, labels, ignore_index=PAD, label_smoothing=0.1, reduction="sum"
+    )
 
 
 def loss_and_gradients(model, loss):

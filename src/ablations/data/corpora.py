@@ -1,4 +1,4 @@
-"""The built-in corpora. Their checksums are pinned, so planning a study needs none of their text."""
+"""The built-in corpora. Their checksums are pinned, so planning needs none of their text."""
 
 import gzip
 import json

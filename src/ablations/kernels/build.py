@@ -72,6 +72,8 @@ def _build(command: list[str]) -> Path:
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch, library.name)
             sources = map(str, sorted(_SOURCES.glob("*.c")))
-            subprocess.run([*command, *sources, "-lm", "-o", built], capture_output=True, check=True)
+            subprocess.run(
+                [*command, *sources, "-lm", "-o", built], capture_output=True, check=True
+            )
             built.replace(library)
     return library

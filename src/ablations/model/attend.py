@@ -33,7 +33,9 @@ class Reach(NamedTuple):
         return before, after
 
 
-def attend(q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach) -> Tensor:
+def attend(
+    q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach
+) -> Tensor:
     """Choose a form by device and shape."""
     if q.is_cuda or max(queries.longest, keys.longest) > SHORT:
         form = attend_fused

@@ -4,6 +4,8 @@ The logits are the largest tensor of a step. Taken a chunk of tokens at a time, 
 made at once, they never exist whole.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,50 +18,64 @@ from ablations.model.residual import for_matmul
 from ablations.tokens import PAD
 
 
-def _chunk_size(states: Tensor) -> int:
+def _chunk_size(weight: Tensor) -> int:
     """Tokens at a time: few enough for a CPU's cache, enough to keep a GPU busy."""
-    return 16384 if states.is_cuda else max(256, 2 * states.shape[1])
+    vocab, d_model = weight.shape
+    return max(2**28 // vocab // 256, 1) * 256 if weight.is_cuda else max(256, 2 * d_model)
 
 
-def smoothed_loss(states: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+def smoothed_loss(
+    states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, *, compiled: bool = False
+) -> Tensor:
     """The summed cross-entropy of `states @ weight.T`, over the labels that are not PAD."""
-    return _FusedLoss.apply(states, weight, labels, smoothing)
+    return _FusedLoss.apply(states, weight, labels, smoothing, compiled)
 
 
 @torch.no_grad()
 def token_nll(states: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """Each token's negative log-likelihood, unsmoothed; 0 at PAD."""
-    size = _chunk_size(states)
+    size = _chunk_size(weight)
     chunks = zip(states.split(size), labels.split(size), strict=True)
     return torch.cat(
         [F.cross_entropy(x @ weight.T, y, ignore_index=PAD, reduction="none") for x, y in chunks]
     )
 
 
-def losses_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
+def _losses_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient: the predicted distribution less the smoothed one."""
-    log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    labels, real = labels[:, None], labels != PAD
-    losses = (smoothing - 1) * log_p.gather(1, labels)[:, 0] - smoothing * log_p.mean(-1)
-    gradient = log_p.exp_().sub_(smoothing / logits.shape[1])
-    gradient.scatter_add_(1, labels, gradient.new_full(labels.shape, smoothing - 1))
+    if build.usable(logits):
+        return ops.cross_entropy(logits, labels, PAD, float(smoothing))
+    labels, real, vocab = labels[:, None], labels != PAD, logits.shape[1]
+    if torch.compiler.is_compiling():  # a form that fuses into one kernel, with no fp32 copy
+        exact = logits.float()
+        log_total = exact.logsumexp(-1, keepdim=True)
+        is_label = torch.arange(vocab, device=labels.device) == labels
+        wanted = is_label * (1 - smoothing) + smoothing / vocab
+        losses = log_total[:, 0] - (wanted * exact).sum(-1)
+        gradient = (exact - log_total).exp() - wanted
+    else:
+        log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        losses = (smoothing - 1) * log_p.gather(1, labels)[:, 0] - smoothing * log_p.mean(-1)
+        gradient = log_p.exp_().sub_(smoothing / vocab)
+        gradient.scatter_add_(1, labels, gradient.new_full(labels.shape, smoothing - 1))
     return losses * real, gradient.mul_(real[:, None]).to(logits.dtype)
+
+
+@cache
+def _compiled() -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
+    return torch.compile(_losses_and_gradient)
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, smoothing: float
+        ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, compiled: bool
     ) -> Tensor:
         d_states, d_weight = torch.empty_like(states), torch.zeros_like(weight)
-        total = weight.new_zeros(())
-        states, matrix, size = for_matmul(states), for_matmul(weight), _chunk_size(states)
+        total, by_rows = weight.new_zeros(()), _compiled() if compiled else _losses_and_gradient
+        states, matrix, size = for_matmul(states), for_matmul(weight), _chunk_size(weight)
         for x, y, dx in zip(*(t.split(size) for t in (states, labels, d_states)), strict=True):
-            logits = x @ matrix.T
-            if build.usable(logits):
-                losses, d_logits = ops.cross_entropy(logits, y, PAD, float(smoothing))
-            else:
-                losses, d_logits = losses_and_gradient(logits, y, smoothing)
+            losses, d_logits = by_rows(x @ matrix.T, y, smoothing)
             total += losses.sum()
             dx.copy_(d_logits @ matrix)
             if x.dtype == d_weight.dtype:
@@ -73,4 +89,4 @@ class _FusedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         d_states, d_weight = ctx.saved_tensors
-        return d_states * d_total, d_weight * d_total, None, None
+        return d_states * d_total, d_weight * d_total, None, None, None

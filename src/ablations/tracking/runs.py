@@ -57,7 +57,9 @@ class Tracker:
         if self._run is None:
             with _never_failing():
                 self._run = start("offline")
-                log.info("W&B is offline; upload this run with `wandb sync %s/wandb/offline-*`", folder)
+                log.info(
+                    "W&B is offline; upload this run with `wandb sync %s/wandb/offline-*`", folder
+                )
 
     def log(self, point: Mapping[str, float]) -> None:
         if self._run:
@@ -77,7 +79,9 @@ class Tracker:
 def _wants_online() -> bool:
     """Looks where `wandb.login` would, which cannot be asked without rewriting its settings."""
     settings = wandb.setup().settings
-    logged_in = settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
+    logged_in = (
+        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
+    )
     return bool(logged_in) and settings.mode not in ("offline", "dryrun")
 
 

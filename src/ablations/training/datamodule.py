@@ -1,7 +1,7 @@
 """The endless stream of training batches, as tensors."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -56,5 +56,5 @@ class Translations(pl.LightningDataModule, IterableDataset[Batch]):
         return batch.to(device)
 
 
-def _as_it_is(batch: Batch) -> Batch:
+def _as_it_is(batch: Any) -> Any:
     return batch

@@ -27,7 +27,9 @@ class Scores(NamedTuple):
     signature: str
 
 
-def score(model: Transformer, held_out: HeldOut, subwords: Subwords, decode: DecodeConfig) -> Scores:
+def score(
+    model: Transformer, held_out: HeldOut, subwords: Subwords, decode: DecodeConfig
+) -> Scores:
     hypotheses = [subwords.decode(ids) for ids in translate(model, held_out.source, decode)]
     bleu, nll = BLEU(), sentence_nll(model, held_out)
     sentences = {
@@ -81,11 +83,11 @@ def perplexity(nll: np.ndarray, held_out: HeldOut) -> float:
 
 @contextmanager
 def _evaluating(model: Transformer) -> Iterator[tuple[torch.device, int]]:
-    """Turns dropout and gradients off, and gives the device and the tokens a batch there."""
+    """Turns off dropout, gradients and compilation; gives the device and its tokens a batch."""
     device, was_training = model.embedding.weight.device, model.training
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield device, 16384 if device.type == "cuda" else 2048
     finally:
         model.train(was_training)

@@ -28,7 +28,8 @@ def fit(
     """The trained model and its learning curve. Raises `Diverged`."""
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available|LeafSpec).*")
-    module, monitor = Translator(config), Monitor(config.train, dev, report)
+    module = Translator(config, compiled=hardware.compiled)
+    monitor = Monitor(config.train, dev, report)
     trainer = pl.Trainer(
         accelerator=hardware.device.type,
         devices=1,

@@ -1,9 +1,12 @@
 """Choices that follow from the hardware: from its flags, never from timing."""
 
 import ctypes
+import os
 import platform
 import resource
+import shutil
 import sys
+from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
 import torch
@@ -16,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 class Hardware(NamedTuple):
     device: torch.device
     precision: Literal["fp32", "bf16"]
+    compiled: bool = False
 
     @staticmethod
     def set_up(config: Config, accelerator: str, threads: int) -> "Hardware":
@@ -26,7 +30,9 @@ class Hardware(NamedTuple):
         device, precision = torch.device(accelerator), config.train.precision
         if precision == "auto":
             precision = "bf16" if has_bf16(device) else "fp32"
-        return Hardware(device, precision)
+        # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        return Hardware(device, precision, _worth_compiling(config, device))
 
     @property
     def row_multiple(self) -> int:
@@ -54,6 +60,21 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     flags = torch.cpu.get_capabilities()
     return bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
+
+
+def _worth_compiling(config: Config, device: torch.device) -> bool:
+    """Compiling takes about a minute and saves memory traffic, so it needs a long run of big steps.
+
+    `ABLATIONS_COMPILE` set to 0 or 1 decides instead.
+    """
+    if device.type != "cuda" or not has_bf16(device) or not find_spec("triton"):
+        return False
+    if not shutil.which(os.environ.get("CC", "gcc")):  # Triton builds its launchers with it
+        return False
+    if choice := os.environ.get("ABLATIONS_COMPILE"):
+        return choice != "0"
+    step_size = config.train.batch_tokens * config.model.d_model
+    return step_size >= 2**22 and config.train.steps >= 10_000
 
 
 def _keep_freed_memory() -> None:

@@ -58,11 +58,20 @@ class Job(BaseModel):
 
     def identity(self) -> dict[str, Any]:
         """The fields that a record and a failure share."""
-        return {"id": self.id, "config": self.config, "fingerprint": self.fingerprint, "recipe": RECIPE}
+        return {
+            "id": self.id,
+            "config": self.config,
+            "fingerprint": self.fingerprint,
+            "recipe": RECIPE,
+        }
 
-    def fail(self, kind: Literal["diverged", "crashed"], cause: str, step: int | None = None) -> None:
+    def fail(
+        self, kind: Literal["diverged", "crashed"], cause: str, step: int | None = None
+    ) -> Failure:
         step = int(self.progress().get("step", 0)) if step is None else step
-        Study(self.study).save_failure(Failure(**self.identity(), kind=kind, step=step, cause=cause))
+        failure = Failure(**self.identity(), kind=kind, step=step, cause=cause)
+        Study(self.study).save_failure(failure)
+        return failure
 
     def progress(self) -> dict[str, float]:
         """The latest point of the run's training, if it has got that far."""
@@ -73,3 +82,6 @@ class Job(BaseModel):
 
     def save_progress(self, point: dict[str, float]) -> None:
         write_text(self.folder / "progress.json", json.dumps(point), durable=False)
+
+    def forget_progress(self) -> None:
+        (self.folder / "progress.json").unlink(missing_ok=True)

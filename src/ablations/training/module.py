@@ -13,17 +13,21 @@ from ablations.training.schedule import learning_rate
 
 
 class Translator(pl.LightningModule):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, compiled: bool = False) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.compiled = config, compiled
         torch.manual_seed(config.seed)
         self.model = Transformer(config.model, config.data.vocab_size)
+        if compiled:  # layer by layer, so that a stack's layers share one compilation
+            for layer in (*self.model.encoder, *self.model.decoder):
+                layer.compile(dynamic=True)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The label-smoothed loss of a real target token."""
         states = self.model(batch.source, batch.target)
         weight, smoothing = self.model.embedding.weight, self.config.train.label_smoothing
-        return smoothed_loss(states, weight, batch.target.ids, smoothing) / batch.tokens
+        loss = smoothed_loss(states, weight, batch.target.ids, smoothing, compiled=self.compiled)
+        return loss / batch.tokens
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Section 5.3."""

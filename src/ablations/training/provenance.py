@@ -23,6 +23,7 @@ def provenance(hardware: Hardware) -> dict[str, Any]:
         "precision": hardware.precision,
         "threads": torch.get_num_threads(),
         "c_kernels": build.usable(torch.empty(0, device=hardware.device)),
+        "compiled": hardware.compiled,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
     }
 

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+import numpy as np
+
 from ablations.data.prepared import Prepared, prepare
 from ablations.files import write_text
 from ablations.records import Record, Study
@@ -23,7 +25,6 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
     with job.lock():
         if isinstance(Study(job.study).outcome(job.id), Record):
             return  # another command got there first
-        job.save_progress({})
         tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
 
         def report(point: Point) -> None:
@@ -33,7 +34,9 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
 
         record = None
         try:
-            record = _train_and_score(job, Hardware.set_up(job.config, accelerator, threads), report)
+            record = _train_and_score(
+                job, Hardware.set_up(job.config, accelerator, threads), report
+            )
         except Diverged as error:
             log.error("diverged at step %d: %s", error.step, error)
             job.fail("diverged", str(error), error.step)
@@ -56,11 +59,14 @@ def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], Non
 
 
 def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Record:
-    metrics, sentences = {}, {}
+    metrics: dict[str, float] = {}
+    sentences: dict[str, np.ndarray] = {}
     for split, held_out in data.held_out.items():
         scores = score(trained.model, held_out, data.subwords, job.config.decode)
         write_text(job.folder / f"{split}.hyp", "".join(f"{line}\n" for line in scores.hypotheses))
-        write_text(job.folder / f"{split}.ref", "".join(f"{line}\n" for line in held_out.references))
+        write_text(
+            job.folder / f"{split}.ref", "".join(f"{line}\n" for line in held_out.references)
+        )
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
         sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
     end = trained.curve[-1]
@@ -84,5 +90,7 @@ def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Re
 def _without_paths(error: Exception) -> str:
     """The error in one line, fit to publish; the log has the rest."""
     words = str(error).partition("\n")[0].split()
-    short = [word.rpartition("/")[2] if word.lstrip("'\"").startswith("/") else word for word in words]
+    short = [
+        word.rpartition("/")[2] if word.lstrip("'\"").startswith("/") else word for word in words
+    ]
     return f"{type(error).__name__}: {' '.join(short)}"[:300]

@@ -26,7 +26,8 @@ class Trained(NamedTuple):
 
 def save_weights(path: Path, config: Config, trained: Trained) -> None:
     content = trained._asdict() | {"format": FORMAT, "config": config.model_dump()}
-    content["state_dict"] = {name: x.cpu() for name, x in content.pop("model").state_dict().items()}
+    del content["model"]
+    content["state_dict"] = {name: x.cpu() for name, x in trained.model.state_dict().items()}
     with replacing(path) as file:
         torch.save(content, file)
 

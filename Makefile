@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALLED = $(VENV)/.installed
+
+# $(call option,--flag,NAME): the flag with NAME's value as one quoted word, if NAME was given to
+# make itself. A CONFIG or JOBS that happens to be in the environment is not meant for us.
+option = $(if $(and $(filter command,$(origin $(2))),$(value $(2))),$(1) '$(subst ','\'',$(value $(2)))')
+
+.PHONY: help install sweep tables test lint bench
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Create .venv with the tested versions; other targets do so when needed
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: Python 3.11 or later is needed; choose one with PYTHON=")'
+	@echo "Installing into $(VENV), which takes a few minutes." >&2
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]' >&2
+	@touch $@
+
+sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= JOBS= STUDY= ARGS=]
+	@$(BIN)/ablations sweep $(or $(SWEEP),$(error name a sweep, as in: make sweep SWEEP=heads)) \
+		$(call option,--config,CONFIG) $(call option,--seeds,SEEDS) $(call option,--jobs,JOBS) \
+		$(call option,--devices,DEVICES) $(call option,--study,STUDY) $(ARGS)
+
+tables: $(INSTALLED) ## Rebuild the tables from records [STUDY= ARGS=]
+	@$(BIN)/ablations tables $(call option,--study,STUDY) $(ARGS)
+
+test: $(INSTALLED) ## Run the tests [ARGS=]
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+lint: $(INSTALLED) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(INSTALLED) ## Measure speed and memory against peers [ARGS=]
+	@$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,40 @@
+"""The product's own training path: Lightning, with the progress file and W&B logging on."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ablations.config.changes import apply_changes, read_changes
+from ablations.data.batching import Sentences
+from ablations.data.prepared import HeldOut
+from ablations.files import write_text
+from ablations.tracking.runs import Tracker
+from ablations.training.fit import fit
+from ablations.training.hardware import Hardware
+from benchmarks.workload import Workload
+
+
+def tokens_per_second(work: Workload) -> float:
+    """Real target tokens, by the wall clock. Its few dev evaluations are of one sentence."""
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"}
+    # Chosen for the whole run that the config describes, of which this is the start.
+    hardware = Hardware.set_up(work.config, work.device, work.threads)
+    short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}
+    config = apply_changes(work.config, read_changes({"train": short}, "benchmark"))
+    first = (Sentences(*side.take(np.array([0]))) for side in (work.source, work.target))
+    seen = {}
+    with tempfile.TemporaryDirectory() as folder:
+        tracker = Tracker(Path(folder), "bench", "base", [], "bench", config)
+
+        def report(point: dict[str, float]) -> None:
+            write_text(Path(folder, "progress.json"), str(point), durable=False)
+            tracker.log(point)
+            seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
+
+        fit(config, work.source, work.target, HeldOut(*first, [""], [""]), hardware, report)
+        tracker.finish({"steps": config.train.steps})
+    tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]
+    return tokens / seconds

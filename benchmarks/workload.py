@@ -1,0 +1,53 @@
+"""What the trainers under comparison are given, and how one is measured."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ablations import load_config
+from ablations.config.schema import Config
+from ablations.data.batching import Sentences
+from ablations.data.prepared import prepare
+from ablations.tokens import EOS, MAX_PIECES
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config
+    source: Sentences
+    target: Sentences
+    warmup_steps: int
+    steps: int
+    """Timed, after the warm-up, of which they are a multiple."""
+    device: str = "cpu"
+    threads: int = 1
+
+
+def multi30k() -> tuple[Sentences, Sentences]:
+    data = prepare(load_config("multi30k").data)
+    return data.source, data.target
+
+
+def synthetic(pairs: int, vocab_size: int, mean_length: float) -> tuple[Sentences, Sentences]:
+    """Pairs with Zipf-distributed pieces and log-normal lengths; WMT14's mean is about 29."""
+    random, spread = np.random.default_rng(0), 0.55
+    target = random.lognormal(np.log(mean_length) - spread**2 / 2, spread, pairs)
+    sides = []
+    for exact in (target * random.lognormal(-0.03, 0.15, pairs), target):
+        lengths = exact.round().clip(2, MAX_PIECES).astype(np.int64)
+        ids = EOS + ((vocab_size - EOS) ** random.random(lengths.sum())).astype(np.int32)
+        ids[lengths.cumsum() - 1] = EOS
+        sides.append(Sentences(ids, lengths))
+    return sides[0], sides[1]
+
+
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """Call in a new process, so that no measurement inherits another's caches or settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -1,0 +1,3 @@
+from ablations.cli.app import main
+
+main()

@@ -1,0 +1,77 @@
+"""The Python interface. Studies live in `results/` and `runs/` under the working directory."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+
+from ablations.config.changes import apply_changes, read_changes
+from ablations.config.identity import variant_name
+from ablations.config.loading import read_config
+from ablations.config.schema import Config
+from ablations.records import Study
+from ablations.reports.render import write_table
+from ablations.reports.table3 import build_table
+from ablations.reports.variants import gather
+from ablations.sweeps import requests
+from ablations.sweeps.coordinator import Options, carry_out
+from ablations.sweeps.states import raise_failures
+
+
+def load_config(config: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> Config:
+    """A config by name or path, with overrides such as `{"model.heads": 4}`."""
+    return apply_changes(read_config(config), read_changes(overrides or {}, "overrides"))
+
+
+def train(
+    config: str | Path | Config | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    study: str | None = None,
+    accelerator: str = "auto",
+    retry: bool = False,
+) -> dict[str, Any]:
+    """Train one variant of `config`, unless it is done, and return its record."""
+    plan = requests.one_run(config, read_changes(overrides or {}, "overrides"), study)
+    carry_out(plan, Console(stderr=True), Options(accelerator=accelerator, retry=retry))
+    raise_failures(plan)
+    return plan.study.records()[plan.jobs[0].id].model_dump()
+
+
+def sweep(
+    sweeps: str | Path | Sequence[str | Path],
+    config: str | Path | Config | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    study: str | None = None,
+    seeds: int | None = None,
+    jobs: int | None = None,
+    accelerator: str = "auto",
+    retry: bool = False,
+) -> pd.DataFrame:
+    """Train what the sweeps lack, then write and return the study's table, failures marked."""
+    names = [sweeps] if isinstance(sweeps, str | Path) else sweeps
+    plan = requests.sweeps(names, config, read_changes(overrides or {}, "overrides"), study, seeds)
+    carry_out(plan, Console(stderr=True), Options(jobs, accelerator, retry))
+    table = build_table(plan.study)
+    write_table(plan.study, table)
+    return table.frame
+
+
+def table3(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
+    """A row a variant, with the columns of `table3.csv`."""
+    return build_table(Study.existing(study)[0], split).frame
+
+
+def load_results(study: str = "quick") -> pd.DataFrame:
+    """A row a finished run: id, variant, settings under their dotted keys, and metrics."""
+    gathered = gather(Study.existing(study)[0])
+    records = {record.id: record for row in gathered.rows for record in row.runs.records}
+    return pd.DataFrame(
+        {"id": record.id, "variant": variant_name(gathered.base.config, record.config)}
+        | record.config.flat()
+        | record.metrics
+        for record in records.values()
+    )

@@ -1,0 +1,176 @@
+"""The numbers of Table 3: a row a variant, from records alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ablations.records import Study
+from ablations.reports import statistics
+from ablations.reports.paper import paper_row
+from ablations.reports.variants import Gathered, Row, gather
+
+SETTINGS = {
+    **{name: f"model.{name}" for name in ("layers", "d_model", "d_ff", "heads", "d_k", "d_v")},
+    "dropout": "model.dropout",
+    "label_smoothing": "train.label_smoothing",
+    "positions": "model.positions",
+    "window": "model.window",
+    "steps": "train.steps",
+}
+COLUMNS = [
+    *("group", "variant", *SETTINGS, "seeds", "params", "ppl", "bleu", "bleu_sd"),
+    *("delta_bleu", "delta_low", "delta_high", "p", "p_adj", "verdict", "delta_ppl", "ppl_verdict"),
+    *("paper_ppl", "paper_bleu", "ppl_sd", "chrf", "train_seconds", "sweep", "data", "note"),
+]
+SEEDS_FOR_A_VERDICT = 3
+BLEU_MARGIN = 0.5
+PPL_MARGIN = 0.02
+"""As a share of base's perplexity."""
+
+_TEXT = ("group", "variant", "positions", "verdict", "ppl_verdict", "sweep", "data", "note")
+
+
+@dataclass(frozen=True)
+class Table:
+    frame: pd.DataFrame
+    title: str
+    notes: list[str]
+
+
+def build_table(study: Study, split: str = "dev") -> Table:
+    gathered = gather(study)
+    rows, corpus = gathered.rows, gathered.base.config.data.corpus
+    data = f"{corpus} (synthetic)" if gathered.base.synthetic else corpus
+    scored = [_Scored(study, row, split) for row in rows]
+    cells = [_cells(row, scored[0]) | {"data": data} for row in scored]
+    _add_differences(scored, cells)
+    frame = pd.DataFrame(cells, columns=COLUMNS)
+    frame = frame.astype({name: float for name in COLUMNS if name not in _TEXT})
+    whole = [
+        name
+        for name in (*SETTINGS, "seeds", "params")
+        if name not in (*_TEXT, "dropout", "label_smoothing")
+    ]
+    frame = frame.astype(dict.fromkeys(whole, "Int64"))
+    title = f'Table 3 of the study "{study.name}", on the {split} set of {data}'
+    return Table(frame, title, _notes(gathered))
+
+
+class _Scored:
+    """A row's runs that were scored on one split."""
+
+    def __init__(self, study: Study, row: Row, split: str) -> None:
+        self.row, self._split = row, split
+        self.records = [record for record in row.runs.records if f"{split}_bleu" in record.metrics]
+        self._sentences = [study.sentences(record.id) for record in self.records]
+
+    def scores(self, name: str) -> np.ndarray:
+        return np.array([record.metrics[f"{self._split}_{name}"] for record in self.records])
+
+    def sentences(self, name: str) -> np.ndarray:
+        """(seeds, sentences, ...)."""
+        return np.stack([arrays[f"{self._split}_{name}"] for arrays in self._sentences])
+
+
+def _cells(scored: _Scored, base: _Scored) -> dict[str, Any]:
+    row, records, flat = scored.row, scored.records, scored.row.config.flat()
+    cells = {"group": row.group, "variant": row.name, "sweep": row.sweep or None}
+    cells |= {name: flat[key] for name, key in SETTINGS.items()}
+    numbers: dict[str, Any] = {"seeds": len(records), "note": _note(scored, base)}
+    if paper := paper_row(base.row.config, row.config):
+        numbers |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
+    if records:
+        numbers |= {name: scored.scores(name).mean() for name in ("ppl", "bleu", "chrf")}
+        numbers["params"] = records[0].metrics["params"]
+        numbers["train_seconds"] = np.mean([record.metrics["train_seconds"] for record in records])
+    if len(records) > 1:
+        numbers |= {f"{name}_sd": scored.scores(name).std(ddof=1) for name in ("ppl", "bleu")}
+    return cells | numbers
+
+
+def _note(scored: _Scored, base: _Scored) -> str | None:
+    """What a reader must know before trusting the row."""
+    runs = scored.row.runs
+    counts: Counter[str] = Counter(sorted(failure.kind for failure in runs.failures))
+    tried = {outcome.config.seed for outcome in (*runs.records, *runs.failures)}
+    counts["missing"] = len(runs.planned_seeds - tried)
+    counts["not scored on this split"] = len(runs.records) - len(scored.records)
+    notes = [f"{count} {what}" for what, count in counts.items() if count]
+    for fact in ("hardware", "precision") if scored.records else ():
+        if len({record.provenance[fact] for record in (*scored.records, *base.records)}) > 1:
+            notes.append(f"mixed {fact}")
+    if not _same_pieces(scored, base):
+        notes.append("perplexity is over other pieces")
+    return ", ".join(notes) or None
+
+
+def _same_pieces(one: _Scored, other: _Scored) -> bool:
+    return one.row.config.data.vocab_size == other.row.config.data.vocab_size
+
+
+def _add_differences(scored: list[_Scored], cells: list[dict[str, Any]]) -> None:
+    base = scored[0]
+    compared = [i for i, row in enumerate(scored) if i and row.records and base.records]
+    bleu = {
+        i: statistics.bleu_difference(base.sentences("bleu"), scored[i].sentences("bleu"))
+        for i in compared
+    }
+    ppl = {
+        i: statistics.perplexity_difference(
+            base.sentences("nll"), scored[i].sentences("nll"), base.sentences("tokens")[0]
+        )
+        for i in compared
+        if _same_pieces(scored[i], base)
+    }
+    bleu_p, ppl_p = _adjusted(bleu, scored), _adjusted(ppl, scored)
+    for i, difference in bleu.items():
+        cells[i] |= {"delta_bleu": difference.delta, "p": difference.p, "p_adj": bleu_p.get(i)}
+        cells[i] |= {"delta_low": difference.low, "delta_high": difference.high}
+        judged = min(len(base.records), len(scored[i].records)) >= SEEDS_FOR_A_VERDICT
+        cells[i]["verdict"] = "unclear"
+        if judged and i in bleu_p:
+            verdict = statistics.verdict(difference, bleu_p[i], BLEU_MARGIN, higher_is_better=True)
+            cells[i]["verdict"] = verdict
+        if i in ppl:
+            cells[i] |= {"delta_ppl": ppl[i].delta, "ppl_verdict": "unclear"}
+        if judged and i in ppl_p:
+            margin = PPL_MARGIN * cells[0]["ppl"]
+            verdict = statistics.verdict(ppl[i], ppl_p[i], margin, higher_is_better=False)
+            cells[i]["ppl_verdict"] = verdict
+
+
+def _adjusted(found: dict[int, statistics.Difference], scored: list[_Scored]) -> dict[int, float]:
+    """Holm's correction within each sweep.
+
+    A row that has no p-value yet counts as one with p = 1, so an unfinished sweep is not judged
+    more leniently than the finished one will be.
+    """
+    p_values = {i: difference.p for i, difference in found.items() if difference.p is not None}
+    adjusted: dict[int, float] = {}
+    for sweep in {row.row.sweep for row in scored}:
+        family = [i for i, row in enumerate(scored) if i and row.row.sweep == sweep]
+        adjusted |= zip(
+            family, statistics.holm([p_values.get(i, 1.0) for i in family]), strict=True
+        )
+    return {i: adjusted[i] for i in p_values}
+
+
+def _notes(gathered: Gathered) -> list[str]:
+    records = [record for row in gathered.rows for record in row.runs.records]
+    notes = [
+        "Ours: mean ± standard deviation over seeds. ΔBLEU is from base, with a 95% interval for "
+        f"seed noise and the choice of sentences. A verdict needs {SEEDS_FOR_A_VERDICT} seeds.",
+        "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
+        "Compare differences from base, not scores.",
+    ]
+    notes += [f"sacreBLEU {signature}" for signature in sorted({r.signature for r in records})]
+    if gathered.base.synthetic:
+        notes.insert(0, "The data is synthetic: these scores say nothing about real translation.")
+    if gathered.stale:
+        notes.append(
+            f"Left out as stale (other recipe version or data): {gathered.stale} record(s)."
+        )
+    return notes

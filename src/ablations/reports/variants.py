@@ -1,0 +1,69 @@
+"""A study's records, sorted into the rows of its table."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ablations.config.changes import apply_changes, read_changes
+from ablations.config.identity import variant_name, variant_of
+from ablations.config.schema import Config
+from ablations.records import Base, Failure, Outcome, Record, Study
+from ablations.reports.paper import GROUPS
+
+
+@dataclass
+class Variant:
+    """The runs that differ only in their seed."""
+
+    records: list[Record] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    planned_seeds: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Row:
+    group: str
+    sweep: str
+    name: str
+    config: Config
+    runs: Variant
+
+
+@dataclass(frozen=True)
+class Gathered:
+    base: Base
+    rows: list[Row]
+    """Base first. Runs that no sweep lists come last, in the group `other`."""
+    stale: int
+    """Records from another recipe version or other data, which no row counts."""
+
+
+def gather(study: Study) -> Gathered:
+    base, records = study.base(), study.records()
+
+    def current(outcome: Outcome) -> bool:
+        return (outcome.recipe, outcome.fingerprint) == (base.recipe, base.fingerprint)
+
+    variants: dict[Config, Variant] = defaultdict(Variant)
+    for record in sorted(filter(current, records.values()), key=lambda r: r.config.seed):
+        variants[variant_of(record.config)].records.append(record)
+    for failure in filter(current, study.failures().values()):
+        if failure.id not in records:
+            variants[variant_of(failure.config)].failures.append(failure)
+
+    def row(group: str, sweep: str, config: Config) -> Row:
+        return Row(group, sweep, variant_name(base.config, config), config, variants[config])
+
+    rows = [row("base", "", variant_of(base.config))]
+    order = {name: index for index, name in enumerate(GROUPS)}
+    for grid in sorted(
+        study.grids(), key=lambda grid: (order.get(grid.name, len(order)), grid.name)
+    ):
+        source = str(study.results / "sweeps" / f"{grid.name}.json")
+        for changes in grid.variants:
+            config = variant_of(apply_changes(base.config, read_changes(changes, source)))
+            variants[config].planned_seeds.update(grid.seeds)
+            if config != rows[0].config:
+                rows.append(row(grid.group, grid.name, config))
+    unlisted = variants.keys() - {listed.config for listed in rows}
+    rows += sorted((row("other", "", config) for config in unlisted), key=lambda other: other.name)
+    return Gathered(base, rows, sum(not current(record) for record in records.values()))

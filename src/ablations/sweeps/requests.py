@@ -1,0 +1,77 @@
+"""What a user asks for, as a plan. With no config named it is `quick`, or failing that `toy`."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ablations.config.changes import Change
+from ablations.config.schema import Config
+from ablations.data.download import DataUnavailable
+from ablations.data.prepared import prepare
+from ablations.errors import UserError
+from ablations.sweeps.files import read_sweeps
+from ablations.sweeps.planning import Plan, choose_base, plan_run, plan_sweeps
+from ablations.sweeps.states import unfinished
+
+DEFAULT, FALLBACK = "quick", "toy"
+
+ConfigSource = str | Path | Config
+
+log = logging.getLogger(__name__)
+
+
+def sweeps(
+    names: Sequence[str | Path],
+    config: ConfigSource | None,
+    overrides: Sequence[Change],
+    study: str | None,
+    seeds: int | None,
+    *,
+    needs_data: bool = True,
+) -> Plan:
+    """The overrides make a new base."""
+    if seeds is not None and seeds < 1:
+        raise UserError(f"seeds cannot be {seeds}; use 1 or more")
+    files = read_sweeps(names)
+    if not files:
+        raise UserError('name a sweep, such as "heads" or "table3"')
+
+    def make_plan(config: ConfigSource, study: str | None) -> Plan:
+        return plan_sweeps(*choose_base(config, overrides, study), files, seeds)
+
+    if not needs_data:
+        return make_plan(config or DEFAULT, study)
+    return _plan_or_fall_back(make_plan, config, study)
+
+
+def one_run(config: ConfigSource | None, overrides: Sequence[Change], study: str | None) -> Plan:
+    """The overrides make a variant."""
+
+    def make_plan(config: ConfigSource, study: str | None) -> Plan:
+        return plan_run(*choose_base(config, [], study), overrides)
+
+    return _plan_or_fall_back(make_plan, config, study)
+
+
+def _plan_or_fall_back(
+    make_plan: Callable[[ConfigSource, str | None], Plan],
+    config: ConfigSource | None,
+    study: str | None,
+) -> Plan:
+    """A named config never falls back: its missing data is an error when the plan is run."""
+    plan = make_plan(DEFAULT if config is None else config, study)
+    if config is None and plan.base.config.data.corpus == "multi30k":
+        try:
+            for job in unfinished(plan, retry=False)[:1]:
+                prepare(job.config.data)
+        except DataUnavailable as error:
+            plan = make_plan(FALLBACK, study and f"{study}-{FALLBACK}")
+            if not plan.base.synthetic:  # an override asked for the corpus by name
+                raise
+            log.warning(
+                "Multi30k is not available: %s\n"
+                'Running the synthetic corpus instead, as the study "%s".',
+                error,
+                plan.study.name,
+            )
+    return plan

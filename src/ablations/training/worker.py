@@ -1,0 +1,50 @@
+"""The process behind one slot: `python -m ablations.training.worker ACCELERATOR THREADS`.
+
+It imports the libraries once. For each job, a line of JSON on stdin, it forks a fresh process and
+answers with that one's exit code. When stdin closes, the coordinator is gone, and so it ends too.
+"""
+
+import gc
+import logging
+import multiprocessing
+import os
+import sys
+from multiprocessing.connection import wait
+from typing import cast
+
+import torch._dynamo  # noqa: F401  # every optimiser imports it, which takes a second
+
+from ablations.training.job import Accelerator, Job
+from ablations.training.run import run
+
+
+def serve(accelerator: Accelerator, threads: int) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    gc.freeze()  # or each fork's collector would touch, and so copy, every imported object
+    # macOS's system libraries do not survive a fork.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    for line in sys.stdin:
+        arguments = Job.model_validate_json(line), accelerator, threads
+        process = context.Process(target=_run_with_log, args=arguments)  # type: ignore[attr-defined]
+        process.start()
+        if sys.stdin.fileno() in wait([sys.stdin.fileno(), process.sentinel]):
+            process.kill()
+            return
+        process.join()
+        print(process.exitcode, file=answers)
+
+
+def _run_with_log(job: Job, accelerator: Accelerator, threads: int) -> None:
+    job.folder.mkdir(parents=True, exist_ok=True)
+    with job.log.open("ab") as log, open(os.devnull) as nothing:  # noqa: PTH123
+        for stream, number in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(stream.fileno(), number)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("ablations").setLevel(logging.INFO)
+    run(job, accelerator, threads)
+
+
+if __name__ == "__main__":
+    serve(cast(Accelerator, sys.argv[1]), int(sys.argv[2]))
+    os._exit(0)  # nothing is left to clean up, and unloading torch takes a second
