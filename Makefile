@@ -3,9 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
 
-# $(call option,--flag,NAME): the flag with NAME's value as one quoted word, if NAME was given to
-# make itself. A CONFIG or JOBS that happens to be in the environment is not meant for us.
-option = $(if $(and $(filter command,$(origin $(2))),$(value $(2))),$(1) '$(subst ','\'',$(value $(2)))')
+# $(call option,--flag,NAME): the flag and NAME's value as one quoted word, if NAME is set.
+option = $(if $(value $(2)),$(1) '$(subst ','\'',$(value $(2)))')
 
 .PHONY: help install sweep tables test lint bench
 help: ## List the targets

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations.config.changes import apply_changes, read_changes
 from ablations.data.batching import Sentences
 from ablations.data.prepared import HeldOut
 from ablations.files import write_text
@@ -19,11 +18,11 @@ from benchmarks.workload import Workload
 
 def tokens_per_second(work: Workload) -> float:
     """Real target tokens, by the wall clock. Its few dev evaluations are of one sentence."""
-    os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"}
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"} | work.environment
     # Chosen for the whole run that the config describes, of which this is the start.
     hardware = Hardware.set_up(work.config, work.device, work.threads)
     short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}
-    config = apply_changes(work.config, read_changes({"train": short}, "benchmark"))
+    config = work.changed({"train": short}).config
     first = (Sentences(*side.take(np.array([0]))) for side in (work.source, work.target))
     seen = {}
     with tempfile.TemporaryDirectory() as folder:

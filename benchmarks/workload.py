@@ -3,12 +3,13 @@
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ablations import load_config
+from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
 from ablations.data.prepared import prepare
@@ -27,6 +28,10 @@ class Workload:
     """Timed, after the warm-up, of which they are a multiple."""
     device: str = "cpu"
     threads: int = 1
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def changed(self, settings: dict[str, Any]) -> "Workload":
+        return replace(self, config=apply_changes(self.config, read_changes(settings, "benchmark")))
 
 
 def multi30k() -> tuple[Sentences, Sentences]:

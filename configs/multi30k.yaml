@@ -7,6 +7,7 @@ model:
   layers: 3
   d_model: 128
   d_ff: 512
+  output_gain: 0.5        # post-norm layers that start near the identity stand a short warm-up
 train:
   steps: 3000
   batch_tokens: 1000

@@ -18,6 +18,7 @@ model:
   positions: sinusoidal   # or learned, none
   window: null            # r; null is unrestricted
   norm: post              # or pre
+  output_gain: 1.0        # scales the Xavier start of each sub-layer's last projection
   encoder_layer: attention
 train:
   steps: 100000

@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -6,14 +7,18 @@ import hypothesis
 import pytest
 import torch
 
+from ablations.kernels import build
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
+
+MAKE_VARIABLES = ("ARGS", "CONFIG", "DEVICES", "JOBS", "SEEDS", "STUDY")
 
 
 def pytest_configure(config):
     """Keep every test away from the user's cache, mirror and W&B account, and off the network."""
     for name in list(os.environ):
-        if name.startswith(("ABLATIONS_", "WANDB_")):
+        if name.startswith(("ABLATIONS_", "WANDB_", "MAKE")) or name in MAKE_VARIABLES:
             del os.environ[name]
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
@@ -57,10 +62,6 @@ def either_path(request, monkeypatch):
 
 @pytest.fixture
 def kernels():
-    import shutil
-
-    from ablations.kernels import build
-
     if not shutil.which(os.environ.get("CC", "cc")):
         pytest.skip("no C compiler")
     assert build.usable(torch.empty(0))

@@ -46,6 +46,7 @@ class ModelConfig(Section):
     positions: Literal["sinusoidal", "learned", "none"] = "sinusoidal"
     window: Count | None = None
     norm: Literal["post", "pre"] = "post"
+    output_gain: Annotated[Real, Field(ge=0)] = 1.0
     encoder_layer: Literal["attention"] = "attention"
 
     @property

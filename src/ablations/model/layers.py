@@ -13,8 +13,8 @@ from ablations.model.residual import Residual
 Sublayer = Callable[[Tensor], Tensor]
 
 
-# The paper's code draws the query, key and value projections as one Xavier-uniform matrix, which
-# at base gives each this gain. With a gain of 1, short post-norm runs learn far more slowly.
+# What one Xavier-uniform matrix for queries, keys and values gives each of them at base, as in
+# torch's own layers. With a gain of 1, short post-norm runs learn far more slowly.
 _QKV_GAIN = 2**-0.5
 
 
@@ -36,7 +36,7 @@ class MultiHeadAttention(nn.Module):
         self.heads, self.reach = h, reach
         self.query = _projection(config.d_model, h * d_k, gain=_QKV_GAIN)
         self.key_value = _projection(config.d_model, h * d_k, h * d_v, gain=_QKV_GAIN)
-        self.out = _projection(h * d_v, config.d_model)
+        self.out = _projection(h * d_v, config.d_model, gain=config.output_gain)
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         """Self-attention."""
@@ -54,7 +54,7 @@ class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.inner = _projection(config.d_model, config.d_ff)
-        self.out = _projection(config.d_ff, config.d_model)
+        self.out = _projection(config.d_ff, config.d_model, gain=config.output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.inner(x).relu_())

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from ablations.records import Failure, Record
-from ablations.sweeps.states import parameters
+from ablations.sweeps.slots import rough_size
 from ablations.training.job import Job
 
 _SECONDS_BETWEEN_LINES = 30
@@ -99,7 +99,7 @@ class SweepProgress:
 
 
 def _work(job: Job) -> float:
-    return parameters(job.config) * job.config.train.steps * job.config.train.batch_tokens
+    return rough_size(job.config) * job.config.train.steps * job.config.train.batch_tokens
 
 
 def _note(job: Job, point: dict[str, float]) -> str:

@@ -1,5 +1,6 @@
 """How many runs go at once, and on which cores and GPUs."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +10,6 @@ import psutil
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
-from ablations.sweeps.states import parameters
 from ablations.training.job import Accelerator
 
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
@@ -53,6 +53,10 @@ def choose_slots(configs: Sequence[Config], jobs: int | None, accelerator: str) 
 
 def _gpus() -> dict[str, int]:
     """The memory of each GPU that we may use, by its entry in CUDA_VISIBLE_DEVICES."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return {}  # no driver, so no need to wait for torch
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -61,8 +65,15 @@ def _gpus() -> dict[str, int]:
     return {names[i]: torch.cuda.get_device_properties(i).total_memory for i in range(count)}
 
 
+def rough_size(config: Config) -> int:
+    """About the number of parameters, without the seconds that importing torch takes."""
+    model = config.model
+    layer = 6 * model.heads * sum(model.head_sizes) + 4 * model.d_ff
+    return model.d_model * (config.data.vocab_size + model.layers * layer)
+
+
 def _working_bytes(config: Config) -> int:
     """Roughly: weights, gradients and Adam's moments, and the activations kept for a step."""
     model = config.model
     floats_a_token = model.layers * (28 * model.d_model + 2 * model.d_ff)
-    return 4 * (6 * parameters(config) + config.train.batch_tokens * floats_a_token)
+    return 4 * (6 * rough_size(config) + config.train.batch_tokens * floats_a_token)

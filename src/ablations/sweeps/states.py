@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any, Literal
 
-from ablations.config.schema import Config, ModelConfig
+from ablations.config.schema import ModelConfig
 from ablations.errors import RunFailed
 from ablations.records import Failure, Record
 from ablations.sweeps.planning import Plan
@@ -47,14 +47,10 @@ def describe(plan: Plan) -> list[dict[str, Any]]:
         if isinstance(outcome, Record):
             state, params = "done", outcome.metrics["params"]
         else:
-            params = parameters(job.config)
+            params = _parameters(job.config.model, job.config.data.vocab_size)
         run = {"id": job.id, "variant": job.variant, "config": job.config.model_dump()}
         runs.append(run | {"params": params, "state": state})
     return runs
-
-
-def parameters(config: Config) -> int:
-    return _parameters(config.model, config.data.vocab_size)
 
 
 @cache

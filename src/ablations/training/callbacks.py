@@ -13,6 +13,7 @@ from ablations.config.schema import TrainConfig
 from ablations.data.prepared import HeldOut
 from ablations.training.datamodule import Batch
 from ablations.training.evaluation import perplexity, sentence_nll
+from ablations.training.hardware import Hardware
 
 LOG_EVERY = 25
 """Steps between two looks at the loss. Only these make the host wait for a GPU."""
@@ -29,7 +30,10 @@ class Diverged(Exception):
 class Monitor(pl.Callback):
     """Reports a point every few steps. Those with a dev perplexity make the learning curve."""
 
-    def __init__(self, train: TrainConfig, dev: HeldOut, report: Callable[[Point], None]) -> None:
+    def __init__(
+        self, train: TrainConfig, dev: HeldOut, hardware: Hardware, report: Callable[[Point], None]
+    ) -> None:
+        self.hardware = hardware
         self.dev, self.report, self.eval_steps = dev, report, set(train.eval_steps)
         self.curve: list[Point] = []
         self.tokens, self.seconds = 0, 0.0
@@ -57,6 +61,7 @@ class Monitor(pl.Callback):
             point["dev_ppl"] = perplexity(sentence_nll(module.model, self.dev), self.dev)
             if not math.isfinite(point["dev_ppl"]):
                 raise Diverged(step, f"the dev perplexity is {point['dev_ppl']}")
+            point["peak_memory_mb"] = self.hardware.peak_memory_mb()
             self.curve.append(point)
         self._since = time.perf_counter()
         self.report(point)

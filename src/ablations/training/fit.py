@@ -29,7 +29,7 @@ def fit(
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available|LeafSpec).*")
     module = Translator(config, compiled=hardware.compiled)
-    monitor = Monitor(config.train, dev, report)
+    monitor = Monitor(config.train, dev, hardware, report)
     trainer = pl.Trainer(
         accelerator=hardware.device.type,
         devices=1,

@@ -49,9 +49,9 @@ class Hardware(NamedTuple):
     def peak_memory_mb(self) -> float:
         """Of the GPU if there is one, else of this process."""
         if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device) / 2**20
+            return round(torch.cuda.max_memory_allocated(self.device) / 2**20, 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak / (2**20 if sys.platform == "darwin" else 2**10)
+        return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
 
 
 def has_bf16(device: torch.device) -> bool:

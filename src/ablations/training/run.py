@@ -1,6 +1,7 @@
 """One job in, one record out."""
 
 import logging
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -53,12 +54,13 @@ def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], Non
     if trained is None:
         dev = data.held_out["dev"]
         model, curve = fit(job.config, data.source, data.target, dev, hardware, report)
-        trained = Trained(model, curve, hardware.peak_memory_mb(), provenance(hardware))
+        trained = Trained(model, curve, provenance(hardware))
         save_weights(job.weights, job.config, trained)
     return _score(job, trained, data, hardware)
 
 
 def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Record:
+    start = time.perf_counter()
     metrics: dict[str, float] = {}
     sentences: dict[str, np.ndarray] = {}
     for split, held_out in data.held_out.items():
@@ -74,7 +76,8 @@ def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Re
         "params": sum(weight.numel() for weight in trained.model.parameters()),
         "tokens_per_s": round(end["tokens"] / end["seconds"], 1),
         "train_seconds": end["seconds"],
-        "peak_memory_mb": round(max(trained.peak_memory_mb, hardware.peak_memory_mb()), 1),
+        "score_seconds": round(time.perf_counter() - start, 3),
+        "peak_memory_mb": max(end["peak_memory_mb"], hardware.peak_memory_mb()),
     }
     record = Record(
         **job.identity(),

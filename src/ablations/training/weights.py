@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 class Trained(NamedTuple):
     model: Transformer
     curve: list[dict[str, int | float]]
-    peak_memory_mb: float
     provenance: dict[str, Any]
 
 

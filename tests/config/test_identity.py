@@ -1,0 +1,44 @@
+import pytest
+
+from ablations import load_config
+from ablations.config.identity import run_id, variant_name
+from ablations.config.schema import DEFAULTS
+from ablations.data.corpora import fingerprint
+
+
+def id_of(name, overrides=None):
+    config = load_config(name, overrides)
+    return run_id(config, fingerprint(config.data))
+
+
+def test_the_shipped_configs_keep_their_ids():
+    """Stored records are found by these. If a config must change, give the new one a new name."""
+    assert {name: id_of(name) for name in ("paper", "multi30k", "quick", "toy")} == {"PIN": 0}
+
+
+def test_spelling_is_not_part_of_an_id():
+    same = {"model.d_k": 8, "model.d_v": "x1", "model.heads": 8.0, "model.window": None}
+    assert id_of("quick", same) == id_of("quick")
+    assert len({id_of("quick", {"model.dropout": zero}) for zero in (0, 0.0, -0.0, "0e0")}) == 1
+
+
+def test_every_setting_is_part_of_an_id():
+    others = {"data.corpus": "toy", "model.positions": "none", "model.norm": "pre"}
+    others |= {"train.precision": "fp32", "data.test": True, "model.window": 3}
+    fixed = {"data.source", "data.target", "model.encoder_layer"}
+    changes = [{key: others.get(key, "x2")} for key in DEFAULTS.keys() - fixed]
+    changes += [{}, {"data.source": "de", "data.target": "en"}]
+    assert len({id_of("quick", change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "name"),
+    [
+        ({"seed": 5, "model.d_k": 8}, "base"),
+        ({"model.heads": 1}, "heads=1"),
+        ({"model.heads": 1, "model.d_k": 8}, "heads=1 d_k=8"),
+        ({"model.positions": "none", "decode.beam": 1}, "positions=none beam=1"),
+    ],
+)
+def test_a_variant_is_named_by_what_was_changed(overrides, name):
+    assert variant_name(load_config("quick"), load_config("quick", overrides)) == name

@@ -1,0 +1,148 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from models import assert_near, pack
+
+from ablations import load_config
+from ablations.config.schema import TrainConfig
+from ablations.data.prepared import prepare
+from ablations.training import callbacks
+from ablations.training.datamodule import Translations
+from ablations.training.evaluation import perplexity, sentence_nll, translate
+from ablations.training.fit import fit
+from ablations.training.hardware import Hardware
+from ablations.training.module import Translator
+from ablations.training.schedule import learning_rate
+
+SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "train.batch_tokens": 100}
+SMALL |= {"train.steps": 6, "train.warmup": 3, "train.eval_every": 6, "train.cooldown": 0}
+CPU = Hardware(torch.device("cpu"), "fp32")
+
+
+@pytest.fixture(scope="module")
+def data():
+    return prepare(load_config("toy").data)
+
+
+def trained(data, changes=None, hardware=CPU):
+    config = load_config("toy", SMALL | (changes or {}))
+    return fit(config, data.source, data.target, data.held_out["dev"], hardware, lambda _: None)
+
+
+def weights(model):
+    return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def test_the_schedule_is_equation_3():
+    paper = TrainConfig()
+    assert learning_rate(4000, 512, paper) == pytest.approx(1 / math.sqrt(512 * 4000))
+    assert learning_rate(1000, 512, paper) == pytest.approx(learning_rate(4000, 512, paper) / 4)
+    assert learning_rate(16000, 512, paper) == pytest.approx(learning_rate(4000, 512, paper) / 2)
+
+
+def test_the_cooldown_falls_in_a_line_to_zero():
+    plain, cooled = (TrainConfig(steps=10, warmup=2, cooldown=share) for share in (0, 0.4))
+    shares = [learning_rate(s, 64, cooled) / learning_rate(s, 64, plain) for s in range(1, 12)]
+    assert shares == pytest.approx([1] * 7 + [0.75, 0.5, 0.25, 0])
+
+
+def test_lightning_takes_the_same_steps_as_a_plain_loop(data):
+    changes = {"model.dropout": 0, "train.label_smoothing": 0.2, "train.cooldown": 0.5}
+    config = load_config("toy", SMALL | changes)
+    model = Translator(config).model
+    adam = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9)
+    batches = Translations(config, data.source, data.target, 1, False)
+    for step, (source, target, _) in zip(range(1, 7), batches, strict=False):
+        logits = model.logits(model(source, target))
+        torch.nn.functional.cross_entropy(logits, target.ids, label_smoothing=0.2).backward()
+        adam.param_groups[0]["lr"] = learning_rate(step, 32, config.train)
+        adam.step()
+        adam.zero_grad()
+    # Matrices only: the keys' bias has no true gradient, and Adam amplifies its rounding noise.
+    ours, plain = (
+        [w for w in m.parameters() if w.ndim == 2] for m in (trained(data, changes)[0], model)
+    )
+    assert_near(ours, plain, 2e-3)
+
+
+def test_a_seed_repeats_exactly_and_two_seeds_differ(data, either_path):
+    zero, again, one = (weights(trained(data, {"seed": seed})[0]) for seed in (0, 0, 1))
+    assert torch.equal(zero, again)
+    assert not torch.allclose(zero, one)
+
+
+def test_the_result_is_the_mean_of_the_last_checkpoints(data):
+    averaged, curve = trained(
+        data, {"train.steps": 5, "train.eval_every": 2, "train.average_last": 2}
+    )
+    last_two = [weights(trained(data, {"train.steps": steps})[0]) for steps in (4, 5)]
+    torch.testing.assert_close(weights(averaged), sum(last_two) / 2)
+    assert [point["step"] for point in curve] == [2, 4, 5]
+
+
+def test_perplexity_is_per_piece_and_unsmoothed(data):
+    model, curve = trained(data, {"train.label_smoothing": 0.5})
+    dev, right = data.held_out["dev"], []
+    ours = sentence_nll(model, dev)
+    for line, reference in zip(dev.source_lines[:20], dev.references, strict=False):
+        source, target = (pack(data.subwords.encode([text])) for text in (line, reference))
+        log_p = model.logits(model.eval()(source, target)).log_softmax(-1)
+        right.append(-log_p.gather(1, target.ids[:, None]).sum().item())
+    assert ours[:20] == pytest.approx(right, rel=1e-5)
+    pieces = sum(map(len, data.subwords.encode(dev.references)))
+    assert curve[-1]["dev_ppl"] == pytest.approx(math.exp(ours.sum() / pieces))
+
+
+def test_bf16_trains_like_fp32(data):
+    rough, exact = (trained(data, hardware=CPU._replace(precision=p)) for p in ("bf16", "fp32"))
+    assert rough[1][-1]["dev_ppl"] == pytest.approx(exact[1][-1]["dev_ppl"], rel=0.05)
+    assert not torch.equal(weights(rough[0]), weights(exact[0]))
+
+
+def test_a_run_that_blows_up_says_so(data):
+    with pytest.raises(callbacks.Diverged):
+        trained(data, {"train.lr_scale": 1e30})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "compiled"), [("fp32", False), ("bf16", False), ("bf16", True)]
+)
+def test_cuda_trains_and_translates_like_the_cpu(data, precision, compiled):
+    changes = {"model.dropout": 0, "train.steps": 40, "train.warmup": 100, "train.eval_every": 20}
+    on_cpu, cpu_curve = trained(data, changes)
+    model, curve = trained(data, changes, Hardware(torch.device("cuda"), precision, compiled))
+    for name in ("train_loss", "dev_ppl"):
+        assert curve[-1][name] == pytest.approx(cpu_curve[-1][name], rel=0.02)
+    dev, decode = data.held_out["dev"], load_config("toy", {"decode.max_extra": 2}).decode
+    on_cpu.load_state_dict(model.state_dict())
+    assert perplexity(sentence_nll(on_cpu, dev), dev) == pytest.approx(
+        curve[-1]["dev_ppl"], rel=1e-4
+    )
+    translations = (translate(m, dev.source, decode) for m in (model, on_cpu))
+    assert np.mean([a == b for a, b in zip(*translations, strict=True)]) > 0.98
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cuda_step_repeats_exactly_and_never_waits_for_the_device(data, compiled):
+    config, cuda = load_config("toy", SMALL), torch.device("cuda")
+    results = []
+    for sync_mode in ("default", "error"):  # the first pass may wait, to compile
+        module = Translator(config, compiled=compiled).cuda()
+        adam = module.configure_optimizers()["optimizer"]
+        batches = Translations(config, data.source, data.target, 1, True).train_dataloader()
+        torch.cuda.set_sync_debug_mode(sync_mode)
+        try:
+            for _, batch in zip(range(5), batches, strict=False):
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = module.training_step(batch.to(cuda), 0)
+                loss.backward()
+                adam.step()
+                adam.zero_grad()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        results.append(weights(module))
+    assert torch.equal(*results)
