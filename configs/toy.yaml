@@ -2,10 +2,13 @@
 extends: quick
 data:
   corpus: toy
-  vocab_size: 600
+  vocab_size: 1000
+model:
+  d_ff: 128
+  norm: pre               # in so few steps, post-norm collapses for some seeds
 train:
-  steps: 500
-  batch_tokens: 600
+  steps: 450
+  batch_tokens: 500
   warmup: 150
-  lr_scale: 0.5
-  eval_every: 250
+  lr_scale: 0.8
+  eval_every: 225

@@ -89,7 +89,7 @@ def test_a_table_follows_each_round_and_is_written(first, study):
     assert table.seeds.tolist() == [2] * 5
     assert table.paper_bleu.tolist() == [25.8, 24.9, 25.5, 25.8, 25.4]
     assert (table.bleu_sd > 0).all()
-    assert (table.ppl < 100).all()
+    assert (table.ppl < 300).all()  # guessing among the pieces gives 1,000
     assert f"{table.bleu[4]:.2f} ± {table.bleu_sd[4]:.2f}" in first.output.stdout
 
 

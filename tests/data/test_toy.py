@@ -52,11 +52,11 @@ def test_splits_have_their_sizes_and_share_no_source(corpus, pairs):
     assert len({source for source, _ in pairs}) == 20_800
 
 
-def test_every_split_has_sentences_of_about_ten_words(corpus):
+def test_every_split_has_sentences_of_about_twenty_words(corpus):
     for split in corpus.values():
         lengths = [len(sentence.split()) for pair in split for sentence in pair]
-        assert 9.5 < mean(lengths) < 11.5
-        assert max(lengths) <= 25
+        assert 17 < mean(lengths) < 22
+        assert max(lengths) <= 30
 
 
 def test_sentences_are_cased_and_punctuated(pairs):
@@ -98,9 +98,9 @@ def test_verbs_agree_with_their_subject(german):
 
 
 def test_verbs_govern_the_case_of_their_object(pairs):
-    for verb, expected in [("sees", "sieht den Mann."), ("helps", "hilft dem Mann.")]:
-        for target in translations(pairs, rf"(The|A) \w+ {verb} the man\."):
-            assert target.endswith(expected)
+    for verb, expected in [("sees", "sieht den Mann"), ("helps", "hilft dem Mann")]:
+        for target in translations(pairs, rf"(The|A) \w+ {verb} the man\b.*"):
+            assert expected in target
 
 
 def test_subordinate_clauses_end_in_the_finite_verb(german):
@@ -126,7 +126,14 @@ def test_the_verb_comes_second_after_a_fronted_adverb_or_clause(pairs):
 
 
 def test_participles_and_separable_prefixes_close_the_main_clause(pairs):
-    for target in translations(pairs, r"The \w+ has seen the \w+\."):
-        assert re.fullmatch(r"\w+ \w+ hat \w+ \w+ gesehen\.", target)
-    for target in translations(pairs, r"The \w+ calls the \w+\."):
-        assert re.fullmatch(r"\w+ \w+ ruft \w+ \w+ an\.", target)
+    circumstances = r" (on|during|despite) [\w ]+\."
+    for target in translations(pairs, rf"The \w+ has seen the \w+{circumstances}"):
+        assert re.fullmatch(r"\w+ \w+ hat [\w ]+ gesehen\.", target)
+    for target in translations(pairs, rf"The \w+ calls the \w+{circumstances}"):
+        assert re.fullmatch(r"\w+ \w+ ruft [\w ]+ an\.", target)
+
+
+def test_circumstances_come_once_each_and_in_either_order(pairs):
+    both = translations(pairs, r".* Monday .*despite .*")
+    assert all(target.count("Montag") == target.count("trotz") == 1 for target in both)
+    assert 0.45 < mean(target.index("Montag") < target.index("trotz") for target in both) < 0.55

@@ -81,8 +81,8 @@ def test_the_papers_figures_stay_away_from_unlike_rows(base, variant):
 
 
 def test_base_is_planned_once_and_seeds_go_round_by_round():
-    jobs = plan("heads", write_sweep("  model.norm: {value: pre}")).jobs
-    names = ["base", "heads=1", "heads=4", "heads=16", "heads=32", "norm=pre"]
+    jobs = plan("heads", write_sweep("  model.norm: {value: post}")).jobs
+    names = ["base", "heads=1", "heads=4", "heads=16", "heads=32", "norm=post"]
     assert [job.name for job in jobs] == [f"{n} seed={s}" for s in (1, 2, 3) for n in names]
     assert jobs[0].sweeps == ("heads", "mine")
 

@@ -33,7 +33,7 @@ _WMT14_MD5 = {
     "dev.tgz": "88ba3fc60b2278d59277122e1c7dd6e7",
     "test-full.tgz": "a8cd784e006feb32ac6f3d9ec7eb389a",
 }
-_TOY_DIGEST = "7e9906c0be1741c49ef55ed37835baed"
+_TOY_DIGEST = "078b5e1755e785d25b55a20519de28e2"
 
 
 class Corpus(NamedTuple):

@@ -61,8 +61,12 @@ def attend_fused(
 ) -> Tensor:
     """torch's fused kernel on the padded grid."""
     Q, K, V = _split_heads(q, kv, queries, keys, heads)
-    out = F.scaled_dot_product_attention(Q, K, V, _visible(queries, keys, reach))
-    return _join_heads(out, queries)
+    d_k, d_v, visible = Q.shape[-1], V.shape[-1], _visible(queries, keys, reach)
+    # The kernels want heads in multiples of 8, and on a CPU equal ones. Zeros change no product.
+    wide_k, wide_v = (d + -d % 8 if q.is_cuda else max(d_k, d_v) for d in (d_k, d_v))
+    Q, K, V = _widened(Q, wide_k), _widened(K, wide_k), _widened(V, wide_v)
+    out = F.scaled_dot_product_attention(Q, K, V, visible, scale=d_k**-0.5)
+    return _join_heads(out[..., :d_v], queries)
 
 
 def attend_in_c(
@@ -81,6 +85,10 @@ def _split_heads(
     """Q, K and V as (B, h, L, d)."""
     k, v = keys.to_grid(kv).split([q.shape[1], kv.shape[1] - q.shape[1]], dim=-1)
     return tuple(x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries.to_grid(q), k, v))
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
 
 
 def _join_heads(out: Tensor, queries: Layout) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import rich.box
 import rich.console
+import rich.padding
 import rich.table
 from rich.text import Text
 
@@ -53,11 +54,11 @@ def to_csv(table: Table) -> str:
 
 def to_terminal(table: Table) -> rich.console.Group:
     header, rows = _grid(table)
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=0)
     shown = [index for index, name in enumerate(header) if name != "note"]
     for name in (header[index] for index in shown):
         grid.add_column(
-            name.replace("paper ", "paper\n").replace(" [", "\n["),
+            name.replace("paper ", "paper\n"),
             justify="left" if name in _LEFT else "right",
             no_wrap=name not in ("group", "variant"),
             overflow="fold",
@@ -71,7 +72,7 @@ def to_terminal(table: Table) -> rich.console.Group:
     ]
     return rich.console.Group(
         Text(table.title, "bold"),
-        grid,
+        rich.padding.Padding(grid, (1, 0), expand=False),
         *(Text(mark, "yellow") for mark in marks),
         *(Text(note, "dim") for note in table.notes),
     )
@@ -123,7 +124,7 @@ def _readable(row: "pd.Series[Any]") -> dict[str, str]:
     return {
         "group": row["group"],
         "variant": row["variant"],
-        "seeds": cell("{}", "seeds"),
+        "n": cell("{}", "seeds"),
         "params": "" if pd.isna(row["params"]) else f"{row['params'] / 1e6:.2f}M",
         "PPL": cell("{:.2f}", "ppl"),
         "BLEU": cell("{:.2f}", "bleu") + cell(" ± {:.2f}", "bleu_sd"),

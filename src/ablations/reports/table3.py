@@ -161,7 +161,7 @@ def _adjusted(found: dict[int, statistics.Difference], scored: list[_Scored]) ->
 def _notes(gathered: Gathered) -> list[str]:
     records = [record for row in gathered.rows for record in row.runs.records]
     notes = [
-        "Ours: mean ± standard deviation over seeds. ΔBLEU is from base, with a 95% interval for "
+        "Ours: mean ± standard deviation over n seeds. ΔBLEU is from base, with a 95% interval for "
         f"seed noise and the choice of sentences. A verdict needs {SEEDS_FOR_A_VERDICT} seeds.",
         "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
         "Compare differences from base, not scores.",

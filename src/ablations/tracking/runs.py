@@ -3,12 +3,11 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 import wandb
-from requests.utils import get_netrc_auth
 
 from ablations.config.schema import Config
 
@@ -51,15 +50,12 @@ class Tracker:
         self._run: wandb.Run | None = None
         if os.environ.get("WANDB_MODE") == "disabled":
             return
-        with _never_failing():
-            if _wants_online():
-                self._run = start(None)
+        # Without a login this raises at once: a run has no terminal, so W&B cannot prompt.
+        with _never_failing(), suppress(wandb.errors.UsageError):
+            self._run = start(None)
         if self._run is None:
             with _never_failing():
                 self._run = start("offline")
-                log.info(
-                    "W&B is offline; upload this run with `wandb sync %s/wandb/offline-*`", folder
-                )
 
     def log(self, point: Mapping[str, float]) -> None:
         if self._run:
@@ -74,15 +70,6 @@ class Tracker:
                 self._run.log(_slashed(metrics or {}))
                 self._run.finish(exit_code=0 if metrics else 1)
                 wandb.teardown()
-
-
-def _wants_online() -> bool:
-    """Looks where `wandb.login` would, which cannot be asked without rewriting its settings."""
-    settings = wandb.setup().settings
-    logged_in = (
-        settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)
-    )
-    return bool(logged_in) and settings.mode not in ("offline", "dryrun")
 
 
 def _slashed(values: Mapping[str, float]) -> dict[str, float]:

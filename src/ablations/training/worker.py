@@ -9,19 +9,23 @@ import logging
 import multiprocessing
 import os
 import sys
+from importlib import import_module
 from multiprocessing.connection import wait
 from typing import cast
 
-import torch._dynamo  # noqa: F401  # every optimiser imports it, which takes a second
-
 from ablations.training.job import Accelerator, Job
-from ablations.training.run import run
 
 
 def serve(accelerator: Accelerator, threads: int) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    gc.freeze()  # or each fork's collector would touch, and so copy, every imported object
+    # Imports leave no garbage, so looking for it only costs a second. Frozen, their objects are
+    # not touched, and so not copied, in each fork.
+    gc.disable()
+    for module in ("ablations.training.run", "torch._dynamo"):  # every optimiser imports the second
+        import_module(module)
+    gc.freeze()
+    gc.enable()
     # macOS's system libraries do not survive a fork.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for line in sys.stdin:
@@ -36,6 +40,8 @@ def serve(accelerator: Accelerator, threads: int) -> None:
 
 
 def _run_with_log(job: Job, accelerator: Accelerator, threads: int) -> None:
+    from ablations.training.run import run
+
     job.folder.mkdir(parents=True, exist_ok=True)
     with job.log.open("ab") as log, open(os.devnull) as nothing:  # noqa: PTH123
         for stream, number in ((nothing, 0), (log, 1), (log, 2)):

@@ -1,8 +1,9 @@
 """A seeded grammar that builds an English sentence and its German translation together.
 
 English marks who does what by position, German by case, and German moves its verbs far from where
-English has them. A model therefore needs both word order and long-range attention. Every choice
-that shapes the German is visible in the English, so each source has one right translation.
+English has them, so a model needs word order. German also puts its circumstances in any order: to
+say each once, the decoder must see further back than a small window allows. That order is the one
+choice which the English does not show, and so no model reaches 100 BLEU.
 """
 
 import random
@@ -11,6 +12,7 @@ from bisect import bisect
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
+from math import isqrt
 from typing import Literal, NamedTuple, TypeVar
 
 from ablations.data.toy import lexicon
@@ -19,7 +21,7 @@ from ablations.data.toy.lexicon import Case, Kind, Verb
 SEED = 2017
 TRAIN_PAIRS = 20_000
 HELD_OUT_PAIRS = 400  # in each of dev and test
-MAX_WORDS = 25
+MAX_WORDS = 30
 
 # Columns: masculine, feminine, neuter, plural.
 PLURAL = 3
@@ -58,8 +60,8 @@ class NounPhrase(NamedTuple):
 
 @cache
 def _zipf_bounds(size: int) -> list[int]:
-    """Cumulative weights in proportion to 1 / rank, as integers so that all platforms agree."""
-    return list(accumulate(1_000_000 // rank for rank in range(1, size + 1)))
+    """Cumulative weights in proportion to rank^-1.5, as integers so that all platforms agree."""
+    return list(accumulate(10**12 // isqrt(10**6 * rank**3) for rank in range(1, size + 1)))
 
 
 class _Grammar:
@@ -119,6 +121,14 @@ class _Grammar:
             return english, auxiliary[plural], verb.german_participle
         return verb.english[plural], verb.german[plural], ""
 
+    def circumstances(self) -> Pair:
+        """Up to five phrases, which German may put in any order."""
+        phrases = [self.pick(table) for table in lexicon.CIRCUMSTANCES if self.random() < 0.7]
+        scrambled = sorted(phrases, key=lambda _: self.random())
+        return " ".join(english for english, _ in phrases), " ".join(
+            german for _, german in scrambled
+        )
+
     def clause(
         self,
         order: Order,
@@ -126,6 +136,7 @@ class _Grammar:
         *,
         verb: Verb | None = None,
         nested: bool = False,
+        detailed: bool = False,
     ) -> Pair:
         subject = subject or self.noun_phrase("being", "nom", nested=nested)
         verb = verb or self.pick(self.pick(lexicon.VERB_CLASSES))
@@ -139,6 +150,9 @@ class _Grammar:
             phrase = self.noun_phrase(kind, case, nested=True)
             english += f" {preposition_en} {phrase.english}"
             middle += f" {preposition_de} {phrase.german}".replace(" in dem ", " im ")
+        if detailed:
+            phrases_en, phrases_de = self.circumstances()
+            english, middle = f"{english} {phrases_en}", f"{middle} {phrases_de}"
 
         if order == "verb-last":
             end = f"{non_finite} {finite}" if non_finite else verb.prefix + finite
@@ -149,12 +163,12 @@ class _Grammar:
     def sentence(self) -> Pair:
         draw = self.random()
         if draw < 0.4:
-            return self.clause("main")
+            return self.clause("main", detailed=True)
         if draw < 0.6:
             adverb_en, adverb_de = self.pick(lexicon.ADVERBS)
-            english, german = self.clause("inverted")
+            english, german = self.clause("inverted", detailed=True)
             return f"{adverb_en} {english}", f"{adverb_de} {german}"
-        sub_en, sub_de = self.clause("verb-last")
+        sub_en, sub_de = self.clause("verb-last", detailed=draw < 0.72)
         if draw < 0.72:
             who_en, who_de, plural = self.noun_phrase("being", "nom")
             says_en, says_de = self.pick(lexicon.REPORTING_VERBS)

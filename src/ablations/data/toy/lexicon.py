@@ -183,3 +183,21 @@ REPORTING_VERBS = [
 
 ADVERBS = _rows("today heute, now jetzt, perhaps vielleicht, sometimes manchmal, then dann")
 CONJUNCTIONS = _rows("because weil, if wenn, although obwohl, while während, before bevor")
+
+# Phrases of time, duration, concession, cause and defiance, as `english = german`.
+CIRCUMSTANCES = [
+    [tuple(phrase.strip().split(" = ")) for phrase in table.split(",")]
+    for table in (
+        """on the first Monday = am ersten Montag, on the last Friday = am letzten Freitag,
+        on the second Sunday = am zweiten Sonntag""",
+        """during the long holidays = während der langen Ferien,
+        during the short break = während der kurzen Pause""",
+        """despite the bad weather = trotz des schlechten Wetters,
+        despite the loud noise = trotz des lauten Lärms,
+        despite the heavy rain = trotz des starken Regens""",
+        """out of pure curiosity = aus purer Neugier, out of sheer boredom = aus reiner Langeweile,
+        out of old habit = aus alter Gewohnheit""",
+        """against all good advice = gegen jeden guten Rat,
+        against every new rule = gegen jede neue Regel""",
+    )
+]
