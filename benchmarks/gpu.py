@@ -15,21 +15,22 @@ from benchmarks.workload import Workload, isolated, synthetic
 def training(rounds: int) -> None:
     config = load_config("paper", {"train.precision": "bf16"})
     work = Workload(config, *synthetic(300_000, config.data.vocab_size, 29), 50, 150, "cuda")
-    eager = replace(work, environment={"ABLATIONS_COMPILE": "0"})
+    compiled = replace(work, environment={"ABLATIONS_COMPILE": "1"})
     programs = {
         "ours": partial(isolated, product.tokens_per_second, work),
-        "ours, not compiled": partial(isolated, product.tokens_per_second, eager),
+        "ours, compiled": partial(isolated, product.tokens_per_second, compiled),
         "plain loop": partial(isolated, plain_loop.tokens_per_second, work),
     }
     rates = alternate(programs, min(rounds, 2))
     for name, rate in rates.items():
         show(f"base model, bf16, {name}", f"{rate} target tokens/s")
-    ours, limit = rates["ours"].median, isolated(matmul_rate, "cuda", "bf16", 1)
-    judge("base model, bf16", ours, " tokens/s", least=700_000)
-    judge("base model, against the plain loop", ours / rates["plain loop"].median, "×", least=1.5)
     operations = operations_a_token(config, len(work.source.ids) / len(work.target.ids))
-    share = f"{ours * operations / limit:.0%} of {limit / 1e12:.0f} TFLOP/s"
-    show("base model, share of the matmul rate", share)
+    plain, limit = rates.pop("plain loop").median, isolated(matmul_rate, "cuda", "bf16", 1)
+    for name, rate in rates.items():
+        judge(f"{name}, against the paper's run in an hour", rate.median, " tokens/s", least=700_000)
+        judge(f"{name}, against the plain loop", rate.median / plain, "×", least=1.5)
+        share = f"{rate.median * operations / limit:.0%} of {limit / 1e12:.0f} TFLOP/s"
+        show(f"{name}, share of the matmul rate", share)
 
 
 def sharing(_: int) -> None:

@@ -19,7 +19,6 @@ from benchmarks.workload import Workload
 def tokens_per_second(work: Workload) -> float:
     """Real target tokens, by the wall clock. Its few dev evaluations are of one sentence."""
     os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"} | work.environment
-    # Chosen for the whole run that the config describes, of which this is the start.
     hardware = Hardware.set_up(work.config, work.device, work.threads)
     short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}
     config = work.changed({"train": short}).config

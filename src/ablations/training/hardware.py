@@ -32,7 +32,7 @@ class Hardware(NamedTuple):
             precision = "bf16" if has_bf16(device) else "fp32"
         # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return Hardware(device, precision, _worth_compiling(config, device))
+        return Hardware(device, precision, _compiles(device))
 
     @property
     def row_multiple(self) -> int:
@@ -62,19 +62,15 @@ def has_bf16(device: torch.device) -> bool:
     return bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
 
 
-def _worth_compiling(config: Config, device: torch.device) -> bool:
-    """Compiling takes about a minute and saves memory traffic, so it needs a long run of big steps.
-
-    `ABLATIONS_COMPILE` set to 0 or 1 decides instead.
-    """
-    if device.type != "cuda" or not has_bf16(device) or not find_spec("triton"):
-        return False
-    if not shutil.which(os.environ.get("CC", "gcc")):  # Triton builds its launchers with it
-        return False
-    if choice := os.environ.get("ABLATIONS_COMPILE"):
-        return choice != "0"
-    step_size = config.train.batch_tokens * config.model.d_model
-    return step_size >= 2**22 and config.train.steps >= 10_000
+def _compiles(device: torch.device) -> bool:
+    """On request, and where Triton can work. On a CPU, compiled code is slower."""
+    return (
+        os.environ.get("ABLATIONS_COMPILE") == "1"
+        and device.type == "cuda"
+        and has_bf16(device)
+        and find_spec("triton") is not None
+        and shutil.which(os.environ.get("CC", "gcc")) is not None
+    )
 
 
 def _keep_freed_memory() -> None:
