@@ -9,9 +9,9 @@ from sacrebleu import corpus_bleu
 
 from ablations.config.schema import Config
 from ablations.data.prepared import prepare
+from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import translate
 from ablations.training.hardware import Hardware
-from ablations.training.weights import load_weights
 from benchmarks.cpu_training import THREADS, without_eos
 from benchmarks.eole_peer import decoding as peers
 from benchmarks.measuring import alternate, judge, show

@@ -27,7 +27,9 @@ def training(rounds: int) -> None:
     operations = operations_a_token(config, len(work.source.ids) / len(work.target.ids))
     plain, limit = rates.pop("plain loop").median, isolated(matmul_rate, "cuda", "bf16", 1)
     for name, rate in rates.items():
-        judge(f"{name}, against the paper's run in an hour", rate.median, " tokens/s", least=700_000)
+        judge(
+            f"{name}, against the paper's run in an hour", rate.median, " tokens/s", least=700_000
+        )
         judge(f"{name}, against the plain loop", rate.median / plain, "×", least=1.5)
         share = f"{rate.median * operations / limit:.0%} of {limit / 1e12:.0f} TFLOP/s"
         show(f"{name}, share of the matmul rate", share)

@@ -32,7 +32,8 @@ def tokens_per_second(work: Workload) -> float:
             tracker.log(point)
             seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
 
-        fit(config, work.source, work.target, HeldOut(*first, [""], [""]), hardware, report)
+        dev, checkpoint = HeldOut(*first, [""], [""]), Path(folder, "resume.ckpt")
+        fit(config, work.source, work.target, dev, hardware, report, checkpoint)
         tracker.finish({"steps": config.train.steps})
     tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]
     return tokens / seconds

@@ -1,7 +1,8 @@
-"""Atomic writes, and the folder that downloads and build products are kept in."""
+"""Atomic writes, checked reads, and the folder that downloads and build products are kept in."""
 
 import os
 import uuid
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,3 +37,12 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     with replacing(path, durable=durable) as file:
         file.write(text.encode())
+
+
+def is_sound_zip(path: Path) -> bool:
+    """Whether an archive, such as a .npz or a checkpoint, is whole and matches its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # zipfile passes on whatever its decompressor raises
+        return False

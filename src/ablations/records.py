@@ -2,7 +2,6 @@
 
 import json
 import logging
-import zipfile
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
-from ablations.files import replacing, write_text
+from ablations.files import is_sound_zip, replacing, write_text
 
 FORMAT = 1
 RESULTS, RUNS = Path("results"), Path("runs")
@@ -150,14 +149,9 @@ class Study:
 
     def _has_sentences(self, run_id: str) -> bool:
         path = self._sentences_path(run_id)
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip() is None:
-                    return True
-        except Exception:  # zipfile passes on whatever its decompressor raises
-            pass
-        log.warning("%s is missing or damaged, so its run counts as not done", path)
-        return False
+        if not (sound := is_sound_zip(path)):
+            log.warning("%s is missing or damaged, so its run counts as not done", path)
+        return sound
 
 
 def _write(path: Path, item: Stored) -> None:

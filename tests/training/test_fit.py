@@ -1,4 +1,6 @@
 import math
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,17 +10,20 @@ from models import assert_near, pack
 from ablations import load_config
 from ablations.config.schema import TrainConfig
 from ablations.data.prepared import prepare
-from ablations.training import callbacks
+from ablations.training import callbacks, resuming
 from ablations.training.datamodule import Translations
 from ablations.training.evaluation import perplexity, sentence_nll, translate
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from ablations.training.module import Translator
+from ablations.training.resuming import Stopped
 from ablations.training.schedule import learning_rate
 
 SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "train.batch_tokens": 100}
 SMALL |= {"train.steps": 6, "train.warmup": 3, "train.eval_every": 6, "train.cooldown": 0}
 CPU = Hardware(torch.device("cpu"), "fp32")
+
+pytestmark = pytest.mark.usefixtures("workdir")
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +31,9 @@ def data():
     return prepare(load_config("toy").data)
 
 
-def trained(data, changes=None, hardware=CPU):
-    config = load_config("toy", SMALL | (changes or {}))
-    return fit(config, data.source, data.target, data.held_out["dev"], hardware, lambda _: None)
+def trained(data, changes=None, hardware=CPU, report=lambda _: None):
+    config, dev = load_config("toy", SMALL | (changes or {})), data.held_out["dev"]
+    return fit(config, data.source, data.target, dev, hardware, report, Path("resume.ckpt"))[:2]
 
 
 def weights(model):
@@ -53,7 +58,7 @@ def test_lightning_takes_the_same_steps_as_a_plain_loop(data):
     config = load_config("toy", SMALL | changes)
     model = Translator(config).model
     adam = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9)
-    batches = Translations(config, data.source, data.target, 1, False)
+    batches = Translations(config, data.source, data.target, CPU)
     for step, (source, target, _) in zip(range(1, 7), batches, strict=False):
         logits = model.logits(model(source, target))
         torch.nn.functional.cross_entropy(logits, target.ids, label_smoothing=0.2).backward()
@@ -101,6 +106,39 @@ def test_bf16_trains_like_fp32(data):
     assert not torch.equal(weights(rough[0]), weights(exact[0]))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_run_that_is_stopped_twice_ends_bit_for_bit_like_one_that_is_not(data, device):
+    changes = {"train.steps": 9, "train.eval_every": 3, "train.average_last": 3}
+    hardware = Hardware(torch.device(device), "fp32")
+    whole, whole_curve = trained(data, changes, hardware)
+    for step in (3, 6):
+        with pytest.raises(Stopped, match=f"step {step}"):
+            trained(data, changes, hardware, report=lambda _: signal.raise_signal(signal.SIGTERM))
+    resumed, curve = trained(data, changes, hardware._replace(precision="bf16", threads=2))
+    assert torch.equal(weights(resumed), weights(whole))
+    for name in ("step", "tokens", "train_loss", "train_lr", "dev_ppl"):
+        assert [point[name] for point in curve] == [point[name] for point in whole_curve]
+
+
+def test_a_crash_resumes_from_the_last_save_and_a_damaged_save_is_left_out(
+    data, monkeypatch, caplog
+):
+    monkeypatch.setattr(resuming, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(resuming, "_MOST_TIME_SAVING", 1e9)
+    with pytest.raises(ZeroDivisionError):
+        trained(data, report=lambda _: 1 / 0)
+    path = Path("resume.ckpt")
+    assert resuming.Resumable(path).steps_done == 5
+    resumed, curve = trained(data)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    afresh, fresh_curve = trained(data)
+    assert "resume.ckpt is damaged" in caplog.text
+    assert torch.equal(weights(resumed), weights(afresh))
+    assert curve[-1]["train_loss"] == fresh_curve[-1]["train_loss"]
+
+
 def test_a_run_that_blows_up_says_so(data):
     with pytest.raises(callbacks.Diverged):
         trained(data, {"train.lr_scale": 1e30})
@@ -113,7 +151,9 @@ def test_a_run_that_blows_up_says_so(data):
 def test_cuda_trains_and_translates_like_the_cpu(data, precision, compiled):
     changes = {"model.dropout": 0, "train.steps": 40, "train.warmup": 100, "train.eval_every": 20}
     on_cpu, cpu_curve = trained(data, changes)
-    model, curve = trained(data, changes, Hardware(torch.device("cuda"), precision, compiled))
+    model, curve = trained(
+        data, changes, Hardware(torch.device("cuda"), precision, compiled=compiled)
+    )
     for name in ("train_loss", "dev_ppl"):
         assert curve[-1][name] == pytest.approx(cpu_curve[-1][name], rel=0.02)
     dev, decode = data.held_out["dev"], load_config("toy", {"decode.max_extra": 2}).decode
@@ -133,7 +173,9 @@ def test_a_cuda_step_repeats_exactly_and_never_waits_for_the_device(data, compil
     for sync_mode in ("default", "error"):  # the first pass may wait, to compile
         module = Translator(config, compiled=compiled).cuda()
         adam = module.configure_optimizers()["optimizer"]
-        batches = Translations(config, data.source, data.target, 1, True).train_dataloader()
+        batches = Translations(
+            config, data.source, data.target, Hardware(cuda, "bf16")
+        ).train_dataloader()
         torch.cuda.set_sync_debug_mode(sync_mode)
         try:
             for _, batch in zip(range(5), batches, strict=False):

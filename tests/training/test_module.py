@@ -9,6 +9,7 @@ from ablations import load_config
 from ablations.data.prepared import prepare
 from ablations.model import attend
 from ablations.training.datamodule import Translations
+from ablations.training.hardware import Hardware
 from ablations.training.module import Translator
 
 
@@ -21,7 +22,8 @@ def test_compiled_steps_equal_eager_ones_and_few_graphs_serve_every_shape(monkey
     config = load_config("toy", {"model.layers": 2, "model.dropout": 0, "model.norm": "post"})
     data = prepare(config.data)
     modules = Translator(config, compiled=True), Translator(config)
-    for batch in itertools.islice(Translations(config, data.source, data.target, 1, False), 8):
+    batches = Translations(config, data.source, data.target, Hardware(torch.device("cpu"), "fp32"))
+    for batch in itertools.islice(batches, 8):
         losses = [module.training_step(batch, 0) for module in modules]
         results = (
             [loss, *torch.autograd.grad(loss, list(module.parameters()))]

@@ -6,10 +6,12 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 
 from ablations.sweeps.slots import Slot
 from ablations.training.job import Job
+from ablations.training.worker import STOP_SECONDS
 
 
 class _Worker:
@@ -42,10 +44,17 @@ class _Worker:
         line = self._answers.readline()
         return int(line) if line else None
 
-    def close(self) -> None:
+    def ask_to_end(self) -> None:
+        self._jobs.close()
+
+    def close(self, patience: float = 0) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.communicate()
+        self.process.wait()
+        self._jobs.close()
+        self._answers.close()
 
 
 class LocalExecutor:
@@ -78,8 +87,12 @@ class LocalExecutor:
         return ended
 
     def close(self) -> None:
+        """Give the runs a few seconds to save themselves, and leave no process behind."""
+        deadline = time.monotonic() + STOP_SECONDS
         for worker in self._workers.values():
-            worker.close()
+            worker.ask_to_end()
+        for worker in self._workers.values():
+            worker.close(max(0, deadline - time.monotonic()))
 
 
 def _ending(code: int) -> str:
@@ -87,4 +100,4 @@ def _ending(code: int) -> str:
         return "its process was killed, perhaps for want of memory (try fewer --jobs)"
     if code < 0:
         return f"its process got {signal.Signals(-code).name}"
-    return f"its process ended with status {code} and no record"
+    return f"its process ended with status {code}" if code else "it was told to stop"

@@ -39,13 +39,26 @@ class Monitor(pl.Callback):
         self.tokens, self.seconds = 0, 0.0
         self._losses: list[Tensor] = []
 
+    def state_dict(self) -> dict[str, Any]:
+        seconds = self.seconds + time.perf_counter() - self._since
+        return {
+            "curve": self.curve,
+            "tokens": self.tokens,
+            "seconds": seconds,
+            "losses": self._losses,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.curve, self.tokens, self.seconds = state["curve"], state["tokens"], state["seconds"]
+        self._losses = [loss.to(self.hardware.device) for loss in state["losses"]]
+
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._since = time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Batch, batch_idx: int
     ) -> None:
-        step = trainer.global_step
+        step = module.step
         self._losses.append(outputs["loss"])
         self.tokens += batch.tokens
         if step % LOG_EVERY and step not in self.eval_steps:
@@ -74,10 +87,16 @@ class AverageLast(pl.Callback):
         self.steps = train.eval_steps[-train.average_last :]
         self.total: dict[str, Tensor] = {}
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
-        if trainer.global_step not in self.steps:
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.total = state["total"]
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        if module.step not in self.steps:
             return
         for name, weight in module.state_dict().items():
             self.total[name] = self.total.get(name, 0) + weight.cpu()
-        if trainer.global_step == self.steps[-1]:
+        if module.step == self.steps[-1]:
             module.load_state_dict({name: x / len(self.steps) for name, x in self.total.items()})

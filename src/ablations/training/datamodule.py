@@ -1,5 +1,6 @@
 """The endless stream of training batches, as tensors."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences, training_batches
 from ablations.model.packing import Packed
+from ablations.training.hardware import Hardware
 
 
 class Batch(NamedTuple):
@@ -32,23 +34,28 @@ class Batch(NamedTuple):
 
 
 class Translations(pl.LightningDataModule, IterableDataset[Batch]):
-    """`multiple` rounds the rows of a batch up, for hardware that wants few distinct shapes."""
-
     def __init__(
-        self, config: Config, source: Sentences, target: Sentences, multiple: int, pinned: bool
+        self,
+        config: Config,
+        source: Sentences,
+        target: Sentences,
+        hardware: Hardware,
+        steps_done: int = 0,
     ) -> None:
         super().__init__()
         self.config, self.source, self.target = config, source, target
-        self.multiple, self.pinned = multiple, pinned
+        self.hardware, self.steps_done = hardware, steps_done
 
     def __iter__(self) -> Iterator[Batch]:
         lengths = self.source.lengths, self.target.lengths
-        for indices in training_batches(*lengths, self.config.train.batch_tokens, self.config.seed):
-            yield Batch.of(self.source, self.target, indices, self.multiple)
+        batches = training_batches(*lengths, self.config.train.batch_tokens, self.config.seed)
+        for indices in itertools.islice(batches, self.steps_done, None):
+            yield Batch.of(self.source, self.target, indices, self.hardware.row_multiple)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         # No workers: a batch is a few array operations, and on a GPU the host runs ahead anyway.
-        return DataLoader(self, batch_size=None, collate_fn=_as_it_is, pin_memory=self.pinned)
+        pinned = self.hardware.device.type == "cuda"
+        return DataLoader(self, batch_size=None, collate_fn=_as_it_is, pin_memory=pinned)
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int

@@ -3,18 +3,22 @@
 import logging
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
 from ablations.data.prepared import HeldOut
-from ablations.model.transformer import Transformer
 from ablations.training.callbacks import AverageLast, Monitor, Point
+from ablations.training.checkpoints import Trained
 from ablations.training.datamodule import Translations
 from ablations.training.hardware import Hardware
 from ablations.training.module import Translator
+from ablations.training.provenance import provenance
+from ablations.training.resuming import Resumable
 
 
 def fit(
@@ -24,18 +28,22 @@ def fit(
     dev: HeldOut,
     hardware: Hardware,
     report: Callable[[Point], None],
-) -> tuple[Transformer, list[Point]]:
-    """The trained model and its learning curve. Raises `Diverged`."""
+    checkpoint: Path,
+) -> Trained:
+    """Resumes from `checkpoint`, and keeps it fresh. Raises `Diverged`, or `Stopped` on SIGTERM."""
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(does not have many workers|GPU available|LeafSpec).*")
-    module = Translator(config, compiled=hardware.compiled)
+    resumable = Resumable(checkpoint)
+    hardware, steps_done = resumable.keeping(hardware), resumable.steps_done
+    torch.set_num_threads(hardware.threads)
+    module = Translator(config, steps_done=steps_done, compiled=hardware.compiled)
     monitor = Monitor(config.train, dev, hardware, report)
     trainer = pl.Trainer(
         accelerator=hardware.device.type,
         devices=1,
         precision="bf16-mixed" if hardware.precision == "bf16" else "32-true",
-        max_steps=config.train.steps,
-        callbacks=[monitor, AverageLast(config.train)],
+        max_steps=config.train.steps - steps_done,
+        callbacks=[monitor, AverageLast(config.train), resumable],
         # Otherwise, inside a Slurm job, Lightning takes this run for one rank of many.
         plugins=[LightningEnvironment()],
         logger=False,
@@ -43,7 +51,5 @@ def fit(
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    pinned = hardware.device.type == "cuda"
-    data = Translations(config, source, target, hardware.row_multiple, pinned)
-    trainer.fit(module, datamodule=data)
-    return module.model.to(hardware.device), monitor.curve
+    trainer.fit(module, datamodule=Translations(config, source, target, hardware, steps_done))
+    return Trained(module.model.to(hardware.device), monitor.curve, provenance(hardware))

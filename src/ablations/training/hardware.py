@@ -19,6 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 class Hardware(NamedTuple):
     device: torch.device
     precision: Literal["fp32", "bf16"]
+    threads: int = 1
     compiled: bool = False
 
     @staticmethod
@@ -32,7 +33,7 @@ class Hardware(NamedTuple):
             precision = "bf16" if has_bf16(device) else "fp32"
         # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return Hardware(device, precision, _compiles(device))
+        return Hardware(device, precision, threads, _compiles(device))
 
     @property
     def row_multiple(self) -> int:

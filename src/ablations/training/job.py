@@ -43,6 +43,11 @@ class Job(BaseModel):
     def weights(self) -> Path:
         return Study(self.study).runs / self.weights_id / "weights.ckpt"
 
+    @property
+    def checkpoint(self) -> Path:
+        """What the run resumes from, until it has its weights."""
+        return self.weights.with_name("resume.ckpt")
+
     def lock(self) -> FileLock:
         """Held while the weights are trained or scored. The system frees it if its holder dies."""
         return FileLock(self.weights.with_name("lock"))

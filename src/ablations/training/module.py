@@ -13,14 +13,19 @@ from ablations.training.schedule import learning_rate
 
 
 class Translator(pl.LightningModule):
-    def __init__(self, config: Config, *, compiled: bool = False) -> None:
+    def __init__(self, config: Config, *, steps_done: int = 0, compiled: bool = False) -> None:
         super().__init__()
-        self.config, self.compiled = config, compiled
+        self.config, self.steps_done, self.compiled = config, steps_done, compiled
         torch.manual_seed(config.seed)
         self.model = Transformer(config.model, config.data.vocab_size)
         if compiled:  # layer by layer, so that a stack's layers share one compilation
             for layer in (*self.model.encoder, *self.model.decoder):
                 layer.compile(dynamic=True)
+
+    @property
+    def step(self) -> int:
+        """Steps taken, including those before the run was resumed."""
+        return self.steps_done + self.global_step
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The label-smoothed loss of a real target token."""
@@ -32,7 +37,8 @@ class Translator(pl.LightningModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Section 5.3."""
         adam = torch.optim.Adam(self.parameters(), lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
-        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: self.rate(done + 1))
+        first = self.steps_done + 1
+        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: self.rate(first + done))
         return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def rate(self, step: int) -> float:

@@ -21,7 +21,7 @@ def provenance(hardware: Hardware) -> dict[str, Any]:
         "commit": _commit(),
         "hardware": hardware.name,
         "precision": hardware.precision,
-        "threads": torch.get_num_threads(),
+        "threads": hardware.threads,
         "c_kernels": build.usable(torch.empty(0, device=hardware.device)),
         "compiled": hardware.compiled,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -11,18 +11,18 @@ from ablations.files import write_text
 from ablations.records import Record, Study
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
+from ablations.training.checkpoints import Trained, load_weights, save_weights
 from ablations.training.evaluation import score
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from ablations.training.job import Accelerator, Job
-from ablations.training.provenance import provenance
-from ablations.training.weights import Trained, load_weights, save_weights
+from ablations.training.resuming import Stopped
 
 log = logging.getLogger(__name__)
 
 
 def run(job: Job, accelerator: Accelerator, threads: int) -> None:
-    """Leaves a record or a failure. It changes process-wide settings, so give it a process."""
+    """Leaves a record or a failure, unless stopped. It needs a process of its own."""
     with job.lock():
         if isinstance(Study(job.study).outcome(job.id), Record):
             return  # another command got there first
@@ -38,7 +38,10 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
             record = _train_and_score(
                 job, Hardware.set_up(job.config, accelerator, threads), report
             )
+        except Stopped as stop:
+            log.info("%s", stop)
         except Diverged as error:
+            job.checkpoint.unlink(missing_ok=True)
             log.error("diverged at step %d: %s", error.step, error)
             job.fail("diverged", str(error), error.step)
         except Exception as error:
@@ -53,9 +56,9 @@ def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], Non
     trained = load_weights(job.weights, hardware.device)
     if trained is None:
         dev = data.held_out["dev"]
-        model, curve = fit(job.config, data.source, data.target, dev, hardware, report)
-        trained = Trained(model, curve, provenance(hardware))
+        trained = fit(job.config, data.source, data.target, dev, hardware, report, job.checkpoint)
         save_weights(job.weights, job.config, trained)
+    job.checkpoint.unlink(missing_ok=True)
     return _score(job, trained, data, hardware)
 
 

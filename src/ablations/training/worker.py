@@ -1,7 +1,7 @@
 """The process behind one slot: `python -m ablations.training.worker ACCELERATOR THREADS`.
 
 It imports the libraries once. For each job, a line of JSON on stdin, it forks a fresh process and
-answers with that one's exit code. When stdin closes, the coordinator is gone, and so it ends too.
+answers with that one's exit code. When stdin closes, it stops the run and ends too.
 """
 
 import gc
@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 from typing import cast
 
 from ablations.training.job import Accelerator, Job
+
+STOP_SECONDS = 6
 
 
 def serve(accelerator: Accelerator, threads: int) -> None:
@@ -33,6 +35,8 @@ def serve(accelerator: Accelerator, threads: int) -> None:
         process = context.Process(target=_run_with_log, args=arguments)  # type: ignore[attr-defined]
         process.start()
         if sys.stdin.fileno() in wait([sys.stdin.fileno(), process.sentinel]):
+            process.terminate()  # on which a run that is training saves itself
+            process.join(STOP_SECONDS)
             process.kill()
             return
         process.join()

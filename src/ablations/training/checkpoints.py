@@ -1,0 +1,60 @@
+"""A run's two kinds of checkpoint: its final weights, and the state that it resumes from."""
+
+import io
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ablations.config.schema import Config
+from ablations.errors import UserError
+from ablations.files import is_sound_zip, replacing
+from ablations.model.transformer import Transformer
+
+FORMAT = 1
+
+log = logging.getLogger(__name__)
+
+
+class Trained(NamedTuple):
+    """A finished model with what its training measured, so that it can be scored again."""
+
+    model: Transformer
+    curve: list[dict[str, int | float]]
+    provenance: dict[str, Any]
+
+
+def save_weights(path: Path, config: Config, trained: Trained) -> None:
+    weights = {name: x.cpu() for name, x in trained.model.state_dict().items()}
+    content = {"curve": trained.curve, "provenance": trained.provenance}
+    save(path, content | {"config": config.model_dump(), "state_dict": weights})
+
+
+def load_weights(path: Path, device: torch.device) -> Trained | None:
+    if (content := load(path)) is None:
+        return None
+    config = Config.model_validate(content["config"])
+    model = Transformer(config.model, config.data.vocab_size)
+    model.load_state_dict(content["state_dict"])
+    return Trained(model.to(device), content["curve"], content["provenance"])
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError
+    torch.save(content | {"format": FORMAT}, buffer)
+    with replacing(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def load(path: Path) -> dict[str, Any] | None:
+    """None if the file is missing or damaged."""
+    if not path.exists():
+        return None
+    if not is_sound_zip(path):  # torch itself does not check the checksums
+        log.warning("%s is damaged and is left out", path)
+        return None
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    if content["format"] > FORMAT:
+        raise UserError(f"{path} was written by a later release; upgrade ablations to read it")
+    return content
