@@ -24,6 +24,7 @@ def add_record(plan, job, accuracy=0.5, **fields):
     record = Record(
         **job.identity()
         | {"metrics": metrics | {"params": 1234, "train_seconds": 1.0}, "signature": "made|up"}
+        | {"vocabulary": str(job.config.data.vocab_size)}
         | {"curve": [], "provenance": {"hardware": "abacus", "precision": "fp32"}}
         | fields
     )

@@ -11,9 +11,9 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name
 from ablations.config.loading import read_config
 from ablations.config.schema import Config
-from ablations.records import Study
+from ablations.records import Study, without_test
 from ablations.reports.render import write_table
-from ablations.reports.table3 import build_table
+from ablations.reports.table3 import build_table, check_split
 from ablations.reports.variants import gather
 from ablations.sweeps import requests
 from ablations.sweeps.coordinator import Options, carry_out
@@ -65,13 +65,17 @@ def table3(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
     return build_table(Study.existing(study)[0], split).frame
 
 
-def load_results(study: str = "quick") -> pd.DataFrame:
-    """A row a finished run: id, variant, settings under their dotted keys, and metrics."""
+def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
+    """A row a finished run: id, variant, settings under their dotted keys, and metrics.
+
+    Test scores are there only with `split="test"`.
+    """
+    check_split(split)
     gathered = gather(Study.existing(study)[0])
     records = {record.id: record for row in gathered.rows for record in row.runs.records}
     return pd.DataFrame(
         {"id": record.id, "variant": variant_name(gathered.base.config, record.config)}
         | record.config.flat()
-        | record.metrics
+        | (record.metrics if split == "test" else without_test(record.metrics))
         for record in records.values()
     )

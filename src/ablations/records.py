@@ -55,6 +55,8 @@ class Record(Outcome):
     """`records/<id>.json`: one finished run."""
 
     metrics: dict[str, int | float]
+    vocabulary: str
+    """A hash of the pieces, which perplexities must share to be compared."""
     signature: str
     """sacreBLEU's."""
     curve: list[dict[str, int | float]]
@@ -67,6 +69,11 @@ class Failure(Outcome):
     kind: Literal["diverged", "crashed"]
     step: int
     cause: str
+
+
+def without_test(metrics: dict[str, int | float]) -> dict[str, int | float]:
+    """Test scores are shown only on request, so that nothing is tuned on them by accident."""
+    return {name: value for name, value in metrics.items() if not name.startswith("test_")}
 
 
 S = TypeVar("S", bound=Stored)

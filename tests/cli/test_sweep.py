@@ -15,12 +15,12 @@ import torch
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
+from ablations.data.toy.grammar import generate
 from ablations.records import Study
 
 ROOT = Path(__file__).parents[2]
 TINY = """\
 extends: toy
-data: {test: true}
 model: {layers: 1, d_model: 32, d_ff: 32}
 train: {steps: 40, batch_tokens: 200, warmup: 10, lr_scale: 0.4, eval_every: 20}
 decode: {beam: 2, max_extra: 2}
@@ -95,8 +95,13 @@ def test_a_table_follows_each_round_and_is_written(first, study):
 
 @pytest.mark.parametrize("split", ["dev", "test"])
 def test_our_scores_are_the_sacrebleu_commands(study, split):
-    from ablations.data.toy.grammar import generate
-
+    if split == "test":  # asked for later, test scores come from the weights at hand
+        before = {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
+        assert "data.test=true" in make("tables", "ARGS=--split test").stderr
+        assert sweep("SEEDS=1", "ARGS=data.test=true").returncode == 0
+        assert before == {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
+        assert ablations.table3("tiny", split="test").seeds.tolist() == [1] * 5
+        assert "test_bleu" not in ablations.load_results("tiny")
     record = base_record(study)
     Path("reference").write_text("".join(f"{german}\n" for _, german in generate()[split]), "utf-8")
     arguments = ["reference", "-i", study.runs / record.id / f"{split}.hyp", "-m", "bleu", "chrf"]
@@ -148,7 +153,12 @@ def test_results_name_no_path_of_this_machine(first, study):
             assert str(private) not in path.read_text()
 
 
-def test_optuna_has_a_trial_for_each_run(study):
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_optuna_has_a_trial_for_each_run(study, cut_off):
+    if cut_off:
+        journal = study.runs / "optuna.journal"
+        journal.write_bytes(journal.read_bytes()[:-40] + b"\n{}\n")
+        assert "optuna.journal is damaged" in sweep().stderr
     storage = JournalStorage(JournalFileBackend(str(study.runs / "optuna.journal")))
     trials = optuna.load_study(study_name=None, storage=storage).trials
     ours = [
@@ -185,10 +195,23 @@ def test_train_and_trial_find_the_sweeps_runs(study, monkeypatch):
         cli("train", "--config", "tiny", "model.heads=4", "seed=2", "--json").stdout
     )
     assert record == study.records()[record["id"]].model_dump()
-    assert record == ablations.train("tiny", {"model.heads": "x1/2", "seed": 2})
+    assert record == ablations.train(
+        ablations.load_config("tiny"), {"model.heads": "x1/2", "seed": 2}
+    )
     monkeypatch.setenv("ABLATIONS_CONFIG", "tiny")
     assert record["id"] in cli("trial", '{"model.heads": 4, "seed": 2}').stdout
     assert len(study.records()) == 10
+
+
+def test_two_commands_at_once_train_each_run_once(study):
+    command = [sys.executable, "-m", "ablations", "sweep", "dropout", "--config=tiny", "--seeds=1"]
+    both = [
+        subprocess.Popen([*command, "--jobs=1"], stdout=subprocess.PIPE, text=True) for _ in "ab"
+    ]
+    tables = [process.communicate()[0] for process in both]
+    assert [process.returncode for process in both] == [0, 0]
+    assert tables[0] == tables[1]
+    assert len(study.records()) == len(list(study.runs.glob("*/wandb/offline-run-*"))) == 12
 
 
 def test_a_diverged_run_is_reported_and_stays_failed(study):

@@ -13,19 +13,24 @@ def id_of(name, overrides=None):
 
 def test_the_shipped_configs_keep_their_ids():
     """Stored records are found by these. If a config must change, give the new one a new name."""
-    assert {name: id_of(name) for name in ("paper", "multi30k", "quick", "toy")} == {"PIN": 0}
+    assert {name: id_of(name) for name in ("paper", "multi30k", "quick", "toy")} == {
+        "paper": "8f4274ced2ce",
+        "multi30k": "96d5e8b62075",
+        "quick": "66e6e41ca451",
+        "toy": "554bc43f53c1",
+    }
 
 
 def test_spelling_is_not_part_of_an_id():
-    same = {"model.d_k": 8, "model.d_v": "x1", "model.heads": 8.0, "model.window": None}
+    same = {"model.d_k": 8, "model.d_v": "x1", "model.heads": 8.0, "data.test": True}
     assert id_of("quick", same) == id_of("quick")
     assert len({id_of("quick", {"model.dropout": zero}) for zero in (0, 0.0, -0.0, "0e0")}) == 1
 
 
 def test_every_setting_is_part_of_an_id():
     others = {"data.corpus": "toy", "model.positions": "none", "model.norm": "pre"}
-    others |= {"train.precision": "fp32", "data.test": True, "model.window": 3}
-    fixed = {"data.source", "data.target", "model.encoder_layer"}
+    others |= {"train.precision": "fp32", "model.window": 3}
+    fixed = {"data.source", "data.target", "data.test", "model.encoder_layer"}
     changes = [{key: others.get(key, "x2")} for key in DEFAULTS.keys() - fixed]
     changes += [{}, {"data.source": "de", "data.target": "en"}]
     assert len({id_of("quick", change) for change in changes}) == len(changes)

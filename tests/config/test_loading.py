@@ -73,6 +73,11 @@ def test_a_local_config_comes_first_and_may_extend_its_namesake(workdir):
         ("model:\n  window: x2", ':2: "model.window" cannot be x2 of the base\'s null'),
         ("model:\n  layers: x1/4", ':2: "model.layers" cannot be x1/4 of the base\'s 6, which is'),
         ("train:\n  average_last: 99", ':2: "train.average_last" is 99, but 100000 steps leave 67'),
+        ("train:\n  lr: 1", ':2: unknown key "train.lr"; did you mean "train.lr_scale"?'),
+        (
+            "model.window: none",
+            ':1: "model.window" cannot be "none"; it should be a valid integer, or null',
+        ),
         ("model: 3", ':1: "model" is a section'),
         ("model.heads: 2\nmodel:\n  heads: 4", ':3: "model.heads" is also set at mine.yaml:1'),
         ("seed: 1\nseed: 2", ":2: not valid YAML"),

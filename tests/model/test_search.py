@@ -13,7 +13,7 @@ VARIANTS = [
     {},
     {"window": 1},
     {"window": 4},
-    {"norm": "pre", "d_k": 3, "d_v": 7},
+    {"norm": "pre", "d_k": 3, "d_v": 19},
     {"positions": "learned"},
     {"positions": "none", "heads": 1},
 ]
@@ -58,14 +58,14 @@ def test_cached_decoding_equals_uncached(either_path, changes):
     hypotheses = [(source, []) for source in sources]
     decoder.step(torch.arange(3), torch.full((3,), BOS))
     # Hypotheses split, swap and die, and so does a whole sentence.
-    for parents in [[0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [0, 1, 1, 4], *[[1, 0, 2, 3]] * 4]:
+    for parents in [[0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [0, 1, 1, 4], *[[1, 0, 2, 3]] * 20]:
         ids = torch.randint(EOS, 20, (len(parents),))
         grown = zip(parents, ids.tolist(), strict=True)
         hypotheses = [(hypotheses[p][0], [*hypotheses[p][1], piece]) for p, piece in grown]
         right = [log_probabilities(model, s, [*prefix, EOS])[-1] for s, prefix in hypotheses]
-        ours = decoder.step(torch.tensor(parents), ids).log_softmax(-1)
+        ours = model.logits(decoder.step(torch.tensor(parents), ids)).log_softmax(-1)
         torch.testing.assert_close(ours, torch.stack(right), atol=1e-4, rtol=0)
-    assert decoder.target_kv[0].shape[1] <= changes.get("window", 8)
+    assert decoder.cache.rows.shape[1] <= changes.get("window", 24)
 
 
 @pytest.mark.parametrize("changes", VARIANTS[::2])

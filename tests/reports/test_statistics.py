@@ -218,3 +218,15 @@ def test_holm_steps_down_and_keeps_the_order():
 )
 def test_verdict(difference, p_adj, higher_is_better, expected):
     assert verdict(difference, p_adj, 0.5, higher_is_better=higher_is_better) == expected
+
+
+def test_pairing_removes_the_noise_that_both_sides_share():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(5_000, 15_000, 100)
+    base = simulated_counts(rng, 3, lengths, 40, 3, 0, 0, 0)
+    variant, gains = base.copy(), np.array([0.9, 1.0, 1.1])
+    variant[..., 2:6] += np.rint(lengths * gains[:, None] / 100).astype(int)[..., None]
+    paired = bleu_difference(base, variant, paired=True)
+    assert paired.delta == pytest.approx(1.0, abs=0.01)
+    assert paired.high - paired.delta == pytest.approx(stdtrit(2, 0.975) * 0.1 / 3**0.5, rel=0.02)
+    assert bleu_difference(base, variant).p > 0.05 > paired.p

@@ -112,7 +112,10 @@ def test_overrides_make_a_study_and_a_name_keeps_its_base():
         plan("heads").study.name == plan("heads", overrides=["model.heads=8"]).study.name == "toy"
     )
     assert re.fullmatch(r"toy-\w{6}", plan("heads", overrides=["train.steps=9"]).study.name)
+    rival = plan("heads", study="mine", overrides=["train.steps=8"])
     plan("heads", study="mine").save()
+    with pytest.raises(UserError, match="another base"):
+        rival.save()
     with pytest.raises(UserError, match=r"train.steps was \d+, now 9.*--study"):
         plan("heads", study="mine", overrides=["train.steps=9"])
 

@@ -139,9 +139,10 @@ def test_a_crash_resumes_from_the_last_save_and_a_damaged_save_is_left_out(
     assert curve[-1]["train_loss"] == fresh_curve[-1]["train_loss"]
 
 
-def test_a_run_that_blows_up_says_so(data):
-    with pytest.raises(callbacks.Diverged):
-        trained(data, {"train.lr_scale": 1e30})
+@pytest.mark.parametrize(("lr_scale", "cause"), [(1e30, "nan"), (20, "rose from")])
+def test_a_run_that_blows_up_says_so(data, lr_scale, cause):
+    with pytest.raises(callbacks.Diverged, match=cause):
+        trained(data, {"train.lr_scale": lr_scale})
 
 
 @pytest.mark.gpu

@@ -41,9 +41,13 @@ def show_table(study: Study, split: str = "dev", *, stderr: bool = False) -> Non
 def rebuild_tables(name: str | None, split: str) -> None:
     studies = Study.existing(name)
     if split == "test":
-        studies = [study for study in studies if study.base().config.data.test]
+        studies = [
+            s for s in studies if any("test_bleu" in r.metrics for r in s.records().values())
+        ]
         if not studies:
-            raise UserError('"data.test" is false, so no test set was scored; use --split dev')
+            raise UserError(
+                "no run has test scores; repeat the sweep with data.test=true to add them"
+            )
     for study in studies:
         show_table(study, split)
 

@@ -45,7 +45,8 @@ def parse_overrides(arguments: Iterable[str]) -> list[Change]:
         place = f'argument "{argument}"'
         if not equals or not text.strip():
             raise UserError(f"{place}: expected key=value, such as model.heads=4")
-        changes[key.strip()] = Change(key.strip(), parse_yaml(text, place), place)
+        for change in read_changes({key.strip(): parse_yaml(text, place)}, place):
+            changes[change.key] = change._replace(place=place)
     return list(changes.values())
 
 
@@ -64,9 +65,12 @@ def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
         problem = error.errors()[0]
         change = made[".".join(map(str, problem["loc"][:2]))]
         advice = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        advice = advice.partition(", unable to")[0]
         if problem["type"] == "literal_error":
             choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
             advice = suggest(str(change.value), choices)
+        elif DEFAULTS[change.key] is None:
+            advice += ", or null"
         value = json.dumps(change.value, default=str, ensure_ascii=False)
         raise UserError(f'{change.place}: "{change.key}" cannot be {value}; {advice}') from None
     for keys, message in _conflicts(config):
@@ -78,11 +82,11 @@ def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
 def _check_key(change: Change, made: Mapping[str, Change]) -> None:
     if change.key not in DEFAULTS:
         name = change.key.rpartition(".")[2]
-        in_another_section = [key for key in DEFAULTS if key.rpartition(".")[2] == name]
-        if in_another_section:
-            advice = f'did you mean "{in_another_section[0]}"?'
-        else:
-            advice = suggest(change.key, [*DEFAULTS, *SECTIONS, "extends"])
+        alike = [key for key in DEFAULTS if name and key.rpartition(".")[2].startswith(name)]
+        bare_words = [] if "." in change.key else {*SECTIONS, "extends"} - {change.key}
+        advice = suggest(change.key, [*DEFAULTS, *bare_words])
+        if alike:
+            advice = f'did you mean "{min(alike, key=len)}"?'
         raise UserError(f'{change.place}: unknown key "{change.key}"; {advice}')
     if change.key in made:
         first = made[change.key].place

@@ -10,6 +10,10 @@ RECIPE = 1
 """Goes up when a change to the code alters what a config means."""
 
 
+# The fingerprint stands for the corpus, and a test set only adds scores to a run.
+_NOT_IN_AN_ID = ("data.corpus", "data.test")
+
+
 def digest(content: Any, length: int = 12) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:length]
 
@@ -18,20 +22,22 @@ def run_id(config: Config, fingerprint: str) -> str:
     settings = {
         key: value
         for key, value in config.resolved().flat().items()
-        if value != DEFAULTS[key] and key != "data.corpus"  # the fingerprint stands for it
+        if value != DEFAULTS[key] and key not in _NOT_IN_AN_ID
     }
     return digest({"settings": settings, "data": fingerprint, "recipe": RECIPE})
 
 
 def variant_of(config: Config) -> Config:
     """One value for all the seeds and spellings of a variant."""
-    return config.resolved().with_seed(DEFAULTS["seed"])
+    data = config.data.model_copy(update={"test": DEFAULTS["data.test"]})
+    return config.resolved().model_copy(update={"seed": DEFAULTS["seed"], "data": data})
 
 
 def differences(base: Config, config: Config) -> dict[str, Any]:
-    """The settings of `config` that are not as in `base`, seed aside."""
+    """The settings of `config` that are not as in `base`, but for the seed and the test set."""
     old = base.flat()
-    return {key: new for key, new in config.flat().items() if new != old[key] and key != "seed"}
+    changed = {key: new for key, new in config.flat().items() if new != old[key]}
+    return {key: new for key, new in changed.items() if key not in ("seed", "data.test")}
 
 
 def variant_changes(base: Config, config: Config) -> dict[str, Any]:

@@ -34,16 +34,23 @@ def find_yaml(
 
     `near` is the file that refers to it: paths start from there, and it never finds itself.
     """
-    folders = [Path(f"{kind}s"), _SHIPPED / f"{kind}s"]
-    if near:
-        folders.insert(0, near.parent)
+    folders = [near.parent, *_folders(kind)] if near else _folders(kind)
     candidates = [(near.parent if near else Path()) / Path(name).expanduser()]
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in _SUFFIXES]
     for path in candidates:
         if path.is_file() and not (near and path.samefile(near)):
             return path
-    known = {path.stem for f in folders for suffix in _SUFFIXES for path in f.glob(f"*{suffix}")}
-    raise UserError(f'unknown {kind} "{name}"; {suggest(Path(name).stem, {*known, *aliases})}')
+    advice = suggest(Path(name).stem, [*known_names(kind), *aliases])
+    raise UserError(f'unknown {kind} "{name}"; {advice}')
+
+
+def known_names(kind: str) -> list[str]:
+    paths = (path for folder in _folders(kind) for path in sorted(folder.glob("*.*")))
+    return list(dict.fromkeys(path.stem for path in paths if path.suffix in _SUFFIXES))
+
+
+def _folders(kind: str) -> list[Path]:
+    return [Path(f"{kind}s"), _SHIPPED / f"{kind}s"]
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

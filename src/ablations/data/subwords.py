@@ -50,6 +50,9 @@ class Subwords:
             ) from None
         return Subwords(model.getvalue())
 
+    def pieces(self) -> list[str]:
+        return self._processor.id_to_piece(list(range(len(self._processor))))
+
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         """Each line's ids, ending in EOS."""
         return self._processor.encode([_one_space(line) for line in lines], add_eos=True)

@@ -34,7 +34,7 @@ static inline void product(float *c, i64 c_row, const float *a, i64 a_row, i64 a
 /* From [n][width] to [width][n rounded up to whole vectors], and back. */
 static void transpose_in(float *restrict to, const real *restrict from, i64 n, i64 width) {
     i64 padded = whole_vectors(n);
-    for (i64 d = 0; d < width; d++) AT(to + (d + 1) * padded - LANES) = splat(0);
+    for (i64 d = 0; n && d < width; d++) AT(to + (d + 1) * padded - LANES) = splat(0);
     for (i64 i = 0; i < n; i++)
 #pragma GCC unroll 8
         for (i64 d = 0; d < width; d++) to[d * padded + i] = widen(from[i * width + d]);
@@ -57,7 +57,6 @@ static inline void weigh(float *p, const float *q_t, const float *k, i64 k_row, 
     for (i64 i = 0; i < n; i += LANES) {
         float *column = p + i;
         i64 first = i > s->before ? i - s->before : 0, end = smaller(m, i + LANES + s->after);
-        vec top = splat(HIDDEN), total = {0};
         if (s->before < n || s->after < m) {
             vec from = lane + (float)(i - s->before), to = lane + (float)(i + s->after);
             vec key = splat(first);
@@ -65,12 +64,8 @@ static inline void weigh(float *p, const float *q_t, const float *k, i64 k_row, 
                 AT(column + j * padded) =
                     choose((key >= from) & (key <= to), AT(column + j * padded), splat(HIDDEN));
         }
-        for (i64 j = first; j < end; j++) top = larger(AT(column + j * padded), top);
-        for (float *score = column + first * padded; score < column + end * padded; score += padded)
-            total += AT(score) = exp_negative((AT(score) - top) * scale);
-        vec share = 1.0f / total;
+        softmax_down(column + first * padded, padded, end - first, scale);
         for (i64 j = 0; j < first; j++) AT(column + j * padded) = splat(0);
-        for (i64 j = first; j < end; j++) AT(column + j * padded) *= share;
         for (i64 j = end; j < m; j++) AT(column + j * padded) = splat(0);
     }
 }

@@ -45,9 +45,10 @@ static inline vec choose(ivec mask, vec yes, vec no) {
 static inline vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
 static inline float sum_lanes(vec x) {
-    float total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += x[lane];
-    return total;
+    typedef float four __attribute__((vector_size(16)));
+    union { vec whole; four parts[LANES / 4]; } u = {x};
+    for (int part = 1; part < LANES / 4; part++) u.parts[0] += u.parts[part];
+    return (u.parts[0][0] + u.parts[0][2]) + (u.parts[0][1] + u.parts[0][3]);
 }
 
 /* e^x for x <= 0, as 2^n e^r with |r| <= ln(2)/2 and a Taylor series for e^r. */
@@ -59,6 +60,16 @@ static inline vec exp_negative(vec x) {
                + r * (1.0f / 120 + r * (1.0f / 720))))));
     vec power = (vec)((((ivec)shifted + 127) & 0xff) << 23);
     return choose(x < -80.0f, splat(0), series * power);
+}
+
+/* In each lane, the softmax of `scale` times the n scores that lie `stride` floats apart. */
+static inline void softmax_down(float *scores, i64 stride, i64 n, float scale) {
+    float *end = scores + n * stride;
+    vec top = splat(HIDDEN), total = {0};
+    for (float *x = scores; x < end; x += stride) top = larger(AT(x), top);
+    for (float *x = scores; x < end; x += stride) total += AT(x) = exp_negative((AT(x) - top) * scale);
+    vec share = 1.0f / total;
+    for (float *x = scores; x < end; x += stride) AT(x) *= share;
 }
 
 static inline void widen_row(float *restrict to, const real *restrict from, i64 n) {

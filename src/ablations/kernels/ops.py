@@ -38,6 +38,14 @@ def _blank(rows: Tensor, width: int, starts: Tensor) -> Tensor:
     return out
 
 
+def attention_to_rows(q: Tensor, kv: Tensor, rows: Tensor, heads: int) -> Tensor:
+    """lookup.c, in float32."""
+    out = q.new_empty(len(q), kv.shape[1] - q.shape[1])
+    sizes = heads, q.shape[1] // heads, out.shape[1] // heads
+    call("attention_to_rows", q.dtype, out, q, kv, rows, *rows.shape, *sizes)
+    return out
+
+
 class AddNorm(torch.autograd.Function):
     """add_norm.c. Everything but `y` is float32."""
 

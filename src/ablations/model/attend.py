@@ -79,6 +79,14 @@ def attend_in_c(
     return ops.Attention.apply(q, kv, queries.starts, keys.starts, shape)
 
 
+def attend_to_rows(q: Tensor, kv: Tensor, rows: Tensor, heads: int) -> Tensor:
+    """For decoding: query i attends to `kv[rows[i]]`. No gradient flows through the C form."""
+    if q.dtype == torch.float32 and build.usable(q):
+        return ops.attention_to_rows(q, kv, rows, heads)
+    queries, keys = (Layout.of([length] * len(q)).to(q.device) for length in (1, rows.shape[1]))
+    return attend(q, kv.index_select(0, rows.flatten()), queries, keys, heads, Reach())
+
+
 def _split_heads(
     q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int
 ) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """Running the decoder one position at a time, with cached keys and values.
 
-Shapes: N live hypotheses, grouped by sentence; t cached positions.
+Shapes: N live hypotheses, grouped by sentence; t positions that the newest one can see.
 """
 
 from functools import partial
@@ -9,9 +9,40 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ablations.model.attend import attend_to_rows
 from ablations.model.layers import DecoderLayer
 from ablations.model.packing import Layout, Packed
 from ablations.model.transformer import Transformer
+
+
+class _Cache:
+    """The keys and values of earlier positions, in a table a layer.
+
+    A hypothesis is a list of rows, so reordering a beam copies only those lists.
+    """
+
+    def __init__(self, like: list[Tensor], hypotheses: int) -> None:
+        self.tables = [kv[:0] for kv in like]
+        self.rows = torch.empty(hypotheses, 0, dtype=torch.int64, device=like[0].device)
+        """(N, t)."""
+        self.newest = slice(0, 0)
+
+    def extend(self, parents: Tensor, past: int) -> None:
+        """Give each hypothesis the last `past` rows of its parent, and a new one to fill."""
+        rows, used, count = (
+            self.rows[parents, self.rows.shape[1] - past :],
+            self.newest.stop,
+            len(parents),
+        )
+        if used + count > len(self.tables[0]):  # move on to new tables, without the dead rows
+            live, rows = rows.unique(return_inverse=True)
+            used = len(live)
+            for depth, old in enumerate(self.tables):
+                self.tables[depth] = old.new_empty(2 * used + 16 * count, old.shape[1])
+                torch.index_select(old, 0, live, out=self.tables[depth][:used])
+        self.newest = slice(used, used + count)
+        new = torch.arange(used, used + count, device=rows.device)
+        self.rows = torch.cat([rows, new[:, None]], dim=1)
 
 
 class CachedDecoder:
@@ -20,37 +51,31 @@ class CachedDecoder:
         self.layers = cast(list[DecoderLayer], list(model.decoder))
         memory = model.encode(source)
         self.source_kv = [layer.cross_attention.key_value(memory) for layer in self.layers]
-        sentences = len(self.source.starts) - 1
-        self.target_kv = [kv.new_empty(sentences, 0, kv.shape[1]) for kv in self.source_kv]
-        """(N, t, width) a layer. With a window, t stays within it."""
-        self.sentence = torch.arange(sentences, device=memory.device)
+        self.sentence = torch.arange(len(self.source.starts) - 1, device=memory.device)
         """(N,) the sentence that each hypothesis translates."""
-        self.position = 0
+        self.cache, self.position = _Cache(self.source_kv, len(self.sentence)), 0
 
     def step(self, parents: Tensor, ids: Tensor) -> Tensor:
-        """Extend the hypotheses `parents` by `ids`, and return the logits of what follows.
+        """Extend the hypotheses `parents` by `ids`, and return their last states.
 
         At first there is one empty hypothesis a sentence. `parents` keeps sentences in order.
         """
-        device, count = ids.device, len(ids)
         self.sentence = self.sentence[parents]
         per_sentence = self.sentence.bincount(minlength=len(self.source.starts) - 1)
-        by_sentence = Layout.of(per_sentence.cpu().numpy()).to(device)
-        past, _ = self.layers[0].self_attention.reach.within(self.position)
-        newest, so_far = (Layout.of([length] * count).to(device) for length in (1, past + 1))
-
-        def read_target(x: Tensor, depth: int) -> Tensor:
-            attention, old = self.layers[depth].self_attention, self.target_kv[depth]
-            kv = self.target_kv[depth] = old.new_empty(count, past + 1, old.shape[2])
-            torch.index_select(old[:, old.shape[1] - past :], 0, parents, out=kv[:, :past])
-            kv[:, past] = attention.key_value(x)
-            return attention.read(x, newest, kv.flatten(0, 1), so_far)
-
+        queries = Layout.of(per_sentence.cpu().numpy()).to(ids.device)
+        self.cache.extend(parents, self.layers[0].self_attention.reach.within(self.position)[0])
         x = self.model.embed(ids, torch.full_like(ids, self.position), self.position + 1)
         for depth, (layer, kv) in enumerate(zip(self.layers, self.source_kv, strict=True)):
             read_source = partial(
-                layer.cross_attention.read, queries=by_sentence, kv=kv, keys=self.source
+                layer.cross_attention.read, queries=queries, kv=kv, keys=self.source
             )
-            x = layer.stack(x, partial(read_target, depth=depth), read_source)
+            x = layer.stack(x, partial(self._read_target, depth), read_source)
         self.position += 1
-        return self.model.logits(self.model.decoder_norm(x))
+        return self.model.decoder_norm(x)
+
+    def _read_target(self, depth: int, x: Tensor) -> Tensor:
+        attention, table = self.layers[depth].self_attention, self.cache.tables[depth]
+        table[self.cache.newest] = attention.key_value(x)
+        return attention.out(
+            attend_to_rows(attention.query(x), table, self.cache.rows, attention.heads)
+        )

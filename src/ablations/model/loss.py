@@ -18,7 +18,7 @@ from ablations.model.residual import for_matmul
 from ablations.tokens import PAD
 
 
-def _chunk_size(weight: Tensor) -> int:
+def chunk_size(weight: Tensor) -> int:
     """Tokens at a time: few enough for a CPU's cache, enough to keep a GPU busy."""
     vocab, d_model = weight.shape
     return max(2**28 // vocab // 256, 1) * 256 if weight.is_cuda else max(256, 2 * d_model)
@@ -34,7 +34,7 @@ def smoothed_loss(
 @torch.no_grad()
 def token_nll(states: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """Each token's negative log-likelihood, unsmoothed; 0 at PAD."""
-    size = _chunk_size(weight)
+    size = chunk_size(weight)
     chunks = zip(states.split(size), labels.split(size), strict=True)
     return torch.cat(
         [F.cross_entropy(x @ weight.T, y, ignore_index=PAD, reduction="none") for x, y in chunks]
@@ -73,7 +73,7 @@ class _FusedLoss(torch.autograd.Function):
     ) -> Tensor:
         d_states, d_weight = torch.empty_like(states), torch.zeros_like(weight)
         total, by_rows = weight.new_zeros(()), _compiled() if compiled else _losses_and_gradient
-        states, matrix, size = for_matmul(states), for_matmul(weight), _chunk_size(weight)
+        states, matrix, size = for_matmul(states), for_matmul(weight), chunk_size(weight)
         for x, y, dx in zip(*(t.split(size) for t in (states, labels, d_states)), strict=True):
             losses, d_logits = by_rows(x @ matrix.T, y, smoothing)
             total += losses.sum()

@@ -9,6 +9,7 @@ from torch import Tensor
 from ablations.config.schema import DecodeConfig
 from ablations.kernels import build, ops
 from ablations.model.decoding import CachedDecoder
+from ablations.model.loss import chunk_size
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
 from ablations.tokens import BOS, EOS
@@ -40,9 +41,12 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
     scores = torch.zeros(sentences, device=device)  # (N,) log-probabilities
     while len(parents):
         length = prefixes.shape[1]
-        logits = decoder.step(parents, prefixes[:, -1])
+        states = decoder.step(parents, prefixes[:, -1])
         sentence = decoder.sentence
-        log_p, ids = _extensions(logits, beam, must_end=limits[sentence] == length)
+        size, must_end = chunk_size(model.embedding.weight), limits[sentence] == length
+        chunks = zip(states.split(size), must_end.split(size), strict=True)
+        found = [_extensions(model.logits(x), beam, ends) for x, ends in chunks]
+        log_p, ids = (torch.cat(parts) for parts in zip(*found, strict=True))
 
         options = ids.shape[1]
         grid = log_p.new_full((sentences, beam, options), -torch.inf)

@@ -126,7 +126,7 @@ def _readable(row: "pd.Series[Any]") -> dict[str, str]:
         "variant": row["variant"],
         "n": cell("{}", "seeds"),
         "params": "" if pd.isna(row["params"]) else f"{row['params'] / 1e6:.2f}M",
-        "PPL": cell("{:.2f}", "ppl"),
+        "PPL": cell("{:.2f}" if row["ppl"] < 1000 else "{:.3g}", "ppl"),
         "BLEU": cell("{:.2f}", "bleu") + cell(" ± {:.2f}", "bleu_sd"),
         "ΔBLEU [95%]": cell("{:+.2f}", "delta_bleu")
         + cell(" [{:+.2f}, {:+.2f}]", "delta_low", "delta_high"),

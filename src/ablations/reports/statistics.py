@@ -39,14 +39,18 @@ class _Linearised(NamedTuple):
     influence: np.ndarray  # (S, N); each row sums to zero
 
 
-def bleu_difference(base: np.ndarray, variant: np.ndarray) -> Difference:
+def bleu_difference(base: np.ndarray, variant: np.ndarray, *, paired: bool = False) -> Difference:
     """Difference in mean corpus BLEU (0-100), from counts of shape (S, N, 10).
 
     A sentence's counts are its hypothesis length, reference length, four n-gram matches and four
-    n-gram totals.
+    n-gram totals. If `paired`, the two sides decode the same trained models, in the same order.
     """
     _check_shapes(base, variant, (*base.shape[1:2], 10))
-    return _difference(_bleu(base), _bleu(variant))
+    before, after = _bleu(base), _bleu(variant)
+    if paired:  # one sample of differences, set against a side that has no noise
+        after = _Linearised(after.scores - before.scores, after.influence - before.influence)
+        before = _Linearised(*map(np.zeros_like, before))
+    return _difference(before, after)
 
 
 def perplexity_difference(base: np.ndarray, variant: np.ndarray, tokens: np.ndarray) -> Difference:

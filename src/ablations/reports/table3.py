@@ -1,5 +1,6 @@
 """The numbers of Table 3: a row a variant, from records alone."""
 
+import operator
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ablations.config.identity import differences
+from ablations.errors import UserError, suggest
 from ablations.records import Study
 from ablations.reports import statistics
 from ablations.reports.paper import paper_row
@@ -23,14 +26,35 @@ SETTINGS = {
 COLUMNS = [
     *("group", "variant", *SETTINGS, "seeds", "params", "ppl", "bleu", "bleu_sd"),
     *("delta_bleu", "delta_low", "delta_high", "p", "p_adj", "verdict", "delta_ppl", "ppl_verdict"),
-    *("paper_ppl", "paper_bleu", "ppl_sd", "chrf", "train_seconds", "sweep", "data", "note"),
+    *(
+        "paper_ppl",
+        "paper_bleu",
+        "ppl_sd",
+        "chrf",
+        "train_seconds",
+        "sweep",
+        "study",
+        "data",
+        "note",
+    ),
 ]
+SPLITS = ("dev", "test")
 SEEDS_FOR_A_VERDICT = 3
 BLEU_MARGIN = 0.5
 PPL_MARGIN = 0.02
 """As a share of base's perplexity."""
 
-_TEXT = ("group", "variant", "positions", "verdict", "ppl_verdict", "sweep", "data", "note")
+_TEXT = (
+    "group",
+    "variant",
+    "positions",
+    "verdict",
+    "ppl_verdict",
+    "sweep",
+    "study",
+    "data",
+    "note",
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +64,18 @@ class Table:
     notes: list[str]
 
 
+def check_split(split: str) -> None:
+    if split not in SPLITS:
+        raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
+
+
 def build_table(study: Study, split: str = "dev") -> Table:
+    check_split(split)
     gathered = gather(study)
     rows, corpus = gathered.rows, gathered.base.config.data.corpus
     data = f"{corpus} (synthetic)" if gathered.base.synthetic else corpus
     scored = [_Scored(study, row, split) for row in rows]
-    cells = [_cells(row, scored[0]) | {"data": data} for row in scored]
+    cells = [_cells(row, scored[0]) | {"study": study.name, "data": data} for row in scored]
     _add_differences(scored, cells)
     frame = pd.DataFrame(cells, columns=COLUMNS)
     frame = frame.astype({name: float for name in COLUMNS if name not in _TEXT})
@@ -108,38 +138,42 @@ def _note(scored: _Scored, base: _Scored) -> str | None:
 
 
 def _same_pieces(one: _Scored, other: _Scored) -> bool:
-    return one.row.config.data.vocab_size == other.row.config.data.vocab_size
+    return len({record.vocabulary for record in (*one.records, *other.records)}) <= 1
+
+
+def _same_weights(one: _Scored, other: _Scored) -> bool:
+    seeds = ([record.config.seed for record in side.records] for side in (one, other))
+    changed = differences(one.row.config, other.row.config)
+    return operator.eq(*seeds) and all(key.startswith("decode.") for key in changed)
 
 
 def _add_differences(scored: list[_Scored], cells: list[dict[str, Any]]) -> None:
-    base = scored[0]
-    compared = [i for i, row in enumerate(scored) if i and row.records and base.records]
-    bleu = {
-        i: statistics.bleu_difference(base.sentences("bleu"), scored[i].sentences("bleu"))
-        for i in compared
-    }
-    ppl = {
-        i: statistics.perplexity_difference(
-            base.sentences("nll"), scored[i].sentences("nll"), base.sentences("tokens")[0]
-        )
-        for i in compared
-        if _same_pieces(scored[i], base)
-    }
+    base, bleu, ppl = scored[0], {}, {}
+    for i, row in enumerate(scored):
+        if not (i and row.records and base.records):
+            continue
+        paired = _same_weights(base, row)
+        sides = base.sentences("bleu"), row.sentences("bleu")
+        bleu[i] = statistics.bleu_difference(*sides, paired=paired)
+        if paired:
+            ppl[i] = statistics.Difference(0.0, 0.0, 0.0, 1.0)
+        elif _same_pieces(base, row):
+            sides = base.sentences("nll"), row.sentences("nll")
+            ppl[i] = statistics.perplexity_difference(*sides, base.sentences("tokens")[0])
+
+    def verdict(i: int, found: statistics.Difference, p: float, margin: float, up: bool) -> str:
+        if min(len(base.records), len(scored[i].records)) < SEEDS_FOR_A_VERDICT:
+            return "unclear"
+        return statistics.verdict(found, p, margin, higher_is_better=up)
+
     bleu_p, ppl_p = _adjusted(bleu, scored), _adjusted(ppl, scored)
-    for i, difference in bleu.items():
-        cells[i] |= {"delta_bleu": difference.delta, "p": difference.p, "p_adj": bleu_p.get(i)}
-        cells[i] |= {"delta_low": difference.low, "delta_high": difference.high}
-        judged = min(len(base.records), len(scored[i].records)) >= SEEDS_FOR_A_VERDICT
-        cells[i]["verdict"] = "unclear"
-        if judged and i in bleu_p:
-            verdict = statistics.verdict(difference, bleu_p[i], BLEU_MARGIN, higher_is_better=True)
-            cells[i]["verdict"] = verdict
-        if i in ppl:
-            cells[i] |= {"delta_ppl": ppl[i].delta, "ppl_verdict": "unclear"}
-        if judged and i in ppl_p:
-            margin = PPL_MARGIN * cells[0]["ppl"]
-            verdict = statistics.verdict(ppl[i], ppl_p[i], margin, higher_is_better=False)
-            cells[i]["ppl_verdict"] = verdict
+    for i, found in bleu.items():
+        cells[i] |= {"delta_bleu": found.delta, "delta_low": found.low, "delta_high": found.high}
+        cells[i] |= {"p": found.p, "p_adj": bleu_p.get(i)}
+        cells[i]["verdict"] = verdict(i, found, bleu_p.get(i, 1), BLEU_MARGIN, up=True)
+    for i, found in ppl.items():
+        cells[i]["delta_ppl"], margin = found.delta, PPL_MARGIN * cells[0]["ppl"]
+        cells[i]["ppl_verdict"] = verdict(i, found, ppl_p.get(i, 1), margin, up=False)
 
 
 def _adjusted(found: dict[int, statistics.Difference], scored: list[_Scored]) -> dict[int, float]:

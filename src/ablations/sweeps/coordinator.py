@@ -12,7 +12,7 @@ from ablations.sweeps.optuna_driver import OptunaDriver
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.progress import SweepProgress
 from ablations.sweeps.slots import choose_slots
-from ablations.sweeps.states import unfinished
+from ablations.sweeps.states import is_settled, unfinished
 from ablations.training.job import Job
 
 _POLL_SECONDS = 0.5
@@ -53,6 +53,9 @@ def carry_out(
     with closing(executor), progress:
         while queue or executor.running:
             while executor.has_room() and (job := _take_next(queue, executor)):
+                if is_settled(job, retry=options.retry):  # by another command, meanwhile
+                    progress.skip(job)
+                    continue
                 plan.study.forget_failure(job.id)
                 job.forget_progress()
                 driver.ask(job)
@@ -60,6 +63,11 @@ def carry_out(
                 progress.start(job)
             round_before = _current_round(queue, executor)
             for job, ending in executor.wait(_POLL_SECONDS):
+                if ending is None:
+                    driver.tell(job, None)
+                    progress.put_back(job)
+                    queue.insert(0, job)
+                    continue
                 outcome = plan.study.outcome(job.id) or job.fail("crashed", ending)
                 driver.tell(job, outcome)
                 progress.end(job, outcome)

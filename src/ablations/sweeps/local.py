@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ablations.sweeps.slots import Slot
 from ablations.training.job import Job
-from ablations.training.worker import STOP_SECONDS
+from ablations.training.worker import STOP_SECONDS, TAKEN
 
 
 class _Worker:
@@ -74,8 +74,11 @@ class LocalExecutor:
         self._workers[index].send(job)
         self.running[index] = job
 
-    def wait(self, seconds: float) -> list[tuple[Job, str]]:
-        """The jobs whose process has ended, and how. Only a record shows that one succeeded."""
+    def wait(self, seconds: float) -> list[tuple[Job, str | None]]:
+        """The jobs whose process has ended, and how: None if another command had the job.
+
+        Only a record shows that one succeeded.
+        """
         busy = {self._workers[index]: index for index in self.running}
         ended = []
         for worker in select.select(list(busy), [], [], seconds)[0]:
@@ -83,7 +86,7 @@ class LocalExecutor:
             if code is None:
                 self._workers.pop(busy[worker]).close()
                 code = worker.process.returncode
-            ended.append((self.running.pop(busy[worker]), _ending(code)))
+            ended.append((self.running.pop(busy[worker]), None if code == TAKEN else _ending(code)))
         return ended
 
     def close(self) -> None:

@@ -3,7 +3,9 @@
 Optuna's grid samplers repeat points under parallel workers, so the plan's points are enqueued.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import optuna
 from filelock import FileLock
@@ -15,35 +17,50 @@ from ablations.records import Failure, Record
 from ablations.sweeps.planning import Plan
 from ablations.training.job import Job
 
+log = logging.getLogger(__name__)
+
 
 class OptunaDriver:
+    """The journal is a view of the records, so trouble with it never stops a sweep."""
+
     def __init__(self, plan: Plan) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        plan.study.runs.mkdir(parents=True, exist_ok=True)
-        journal = plan.study.runs / "optuna.journal"
+        self._journal, self._grids = plan.study.runs / "optuna.journal", dict[str, _Grid]()
         # Another command may share the journal, and must not take a trial that we enqueued.
         self._lock = FileLock(plan.study.runs / "optuna.lock")
-        with self._lock:
-            storage = JournalStorage(JournalFileBackend(str(journal)))
-            self._grids = {
-                grid.name: _Grid(
-                    storage, grid.name, [j for j in plan.jobs if grid.name in j.sweeps]
-                )
-                for grid in plan.grids
-            }
-            for grid in self._grids.values():
-                grid.catch_up(plan)
+        with self._guarded():
+            try:
+                self._open(plan)
+            except (ValueError, KeyError):
+                log.warning("%s is damaged, and is made again from the records", self._journal)
+                self._journal.replace(self._journal.with_suffix(".damaged"))
+                self._open(plan)
 
     def ask(self, job: Job) -> None:
         """Open the run's trial in each sweep that it belongs to."""
-        with self._lock:
-            for name in job.sweeps:
+        with self._guarded():
+            for name in self._grids.keys() & job.sweeps:
                 self._grids[name].ask(job)
 
     def tell(self, job: Job, outcome: Record | Failure | None) -> None:
-        with self._lock:
-            for name in job.sweeps:
+        with self._guarded():
+            for name in self._grids.keys() & job.sweeps:
                 self._grids[name].tell(job, outcome)
+
+    def _open(self, plan: Plan) -> None:
+        storage = JournalStorage(JournalFileBackend(str(self._journal)))
+        for name in (grid.name for grid in plan.grids):
+            self._grids[name] = _Grid(storage, name, [j for j in plan.jobs if name in j.sweeps])
+            self._grids[name].catch_up(plan)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except Exception as error:
+            self._grids.clear()
+            log.warning("%s: %r; the next sweep will bring it up to date", self._journal, error)
 
 
 class _Grid:

@@ -1,13 +1,18 @@
 """From a base and its sweeps to the list of runs. Planning writes nothing and needs no corpus."""
 
+import logging
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from ablations.config import identity
-from ablations.config.changes import Change, apply_changes
+from ablations.config.changes import Change, apply_changes, read_changes
 from ablations.config.loading import read_config
 from ablations.config.schema import DEFAULTS, Config
+from ablations.config.yaml_files import find_yaml, known_names
 from ablations.data.corpora import CORPORA, fingerprint
 from ablations.errors import UserError
 from ablations.records import Base, Grid, Study
@@ -16,7 +21,9 @@ from ablations.sweeps.files import Sweep
 from ablations.training.job import Job
 
 DEFAULT_SEEDS = 3
-_CORPUS_KEYS = ("data.corpus", "data.source", "data.target")
+_CORPUS_KEYS = ("data.corpus", "data.source", "data.target", "data.test")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,38 +35,58 @@ class Plan:
     """Each run once, all of one seed before the next."""
 
     def save(self) -> None:
-        self.study.save_base(self.base)
-        for grid in self.grids:
-            self.study.save_grid(grid)
+        self.study.runs.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.study.runs / "study.lock"):  # another command may be starting it too
+            _check_base(self.study, self.base.config)
+            self.study.save_base(self.base)
+            before = {grid.name: grid.variants for grid in self.study.grids()}
+            for grid in self.grids:
+                if gone := sum(old not in grid.variants for old in before.get(grid.name, [])):
+                    message = (
+                        'the sweep "%s" no longer lists %d variant(s); their runs are now "other"'
+                    )
+                    log.warning(message, grid.name, gone)
+                self.study.save_grid(grid)
 
 
 def choose_base(
     config: str | Path | Config, overrides: Sequence[Change], study: str | None
 ) -> tuple[Study, Config]:
     """The study and its base config, whose seed is still the config's own."""
-    written = config if isinstance(config, Config) else read_config(config)
+    if isinstance(config, Config):  # it may have been altered, unchecked, with `model_copy`
+        written = apply_changes(Config(), read_changes(config.model_dump(warnings=False), "config"))
+        name = _name_of(written)
+    else:
+        written, name = read_config(config), find_yaml(config, "config").stem
     for change in overrides:
         if change.key == "seed":
             raise UserError(f"{change.place}: a sweep's base has no seed; use --seeds N")
     base = apply_changes(written, overrides)
-    if study is None:
-        named = not isinstance(config, Config)
-        study = (
-            Path(str(config)).name.removesuffix(".yaml").removesuffix(".yml") if named else "custom"
-        )
-        if changed := identity.differences(written if named else Config(), base):
-            study += f"-{identity.digest(changed, 6)}"
-    chosen = Study(study)
-    if chosen.exists():
-        stored = chosen.base().config
-        if changed := identity.differences(stored, base):
-            old, spell = stored.flat(), identity.spell
-            keys = ", ".join(f"{k} was {spell(old[k])}, now {spell(v)}" for k, v in changed.items())
-            raise UserError(
-                f'{chosen.results / "study.json"}: the study "{study}" has another base ({keys}); '
-                "undo that, or start a new study with --study NAME"
-            )
+    if changed := identity.differences(written, base):
+        name += f"-{identity.digest(changed, 6)}"
+    chosen = Study(name if study is None else study)
+    _check_base(chosen, base)
     return chosen, base
+
+
+def _name_of(config: Config) -> str:
+    """That of a config file with the same settings, so that both find the same runs."""
+    for name in known_names("config"):
+        with suppress(UserError):
+            if not identity.differences(read_config(name), config):
+                return name
+    return f"custom-{identity.digest(identity.differences(Config(), config), 6)}"
+
+
+def _check_base(study: Study, base: Config) -> None:
+    stored = study.base().config if study.exists() else base
+    if changed := identity.differences(stored, base):
+        old, spell = stored.flat(), identity.spell
+        keys = ", ".join(f"{k} was {spell(old[k])}, now {spell(v)}" for k, v in changed.items())
+        raise UserError(
+            f'{study.results / "study.json"}: the study "{study.name}" has another base ({keys}); '
+            "undo that, or start a new study with --study NAME"
+        )
 
 
 def plan_sweeps(study: Study, config: Config, sweeps: Iterable[Sweep], seeds: int | None) -> Plan:

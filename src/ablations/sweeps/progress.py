@@ -54,16 +54,22 @@ class SweepProgress:
         self._started[job.id] = time.monotonic()
         self._tasks[job.id] = self._bars.add_task(job.name, total=job.config.train.steps, note="")
 
+    def put_back(self, job: Job) -> None:
+        self._bars.remove_task(self._tasks.pop(job.id))
+
+    def skip(self, job: Job) -> None:
+        del self._left[job.id]
+
     def end(self, job: Job, outcome: Record | Failure) -> None:
         seconds = time.monotonic() - self._started.pop(job.id)
-        self._bars.remove_task(self._tasks.pop(job.id))
-        del self._left[job.id]
+        self.put_back(job)
+        self.skip(job)
         if isinstance(outcome, Record):
             if seconds > outcome.metrics["train_seconds"]:  # else it reused weights
                 self._work_done += _work(job)
                 self._seconds_spent += seconds
             scores = outcome.metrics
-            result = f"BLEU {scores['dev_bleu']:.2f}, perplexity {scores['dev_ppl']:.2f}"
+            result = f"BLEU {scores['dev_bleu']:.2f}, perplexity {scores['dev_ppl']:.4g}"
         else:
             result = f"{outcome.kind} at step {outcome.step}"
         done = self._total - len(self._left)

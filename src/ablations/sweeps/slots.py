@@ -3,6 +3,8 @@
 import ctypes
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import joblib
@@ -40,7 +42,7 @@ def choose_slots(configs: Sequence[Config], jobs: int | None, accelerator: str) 
     if jobs is None:
         need = max(map(_working_bytes, configs))
         host_need = _PROCESS_BYTES["cuda"] if gpus else _PROCESS_BYTES["cpu"] + need
-        jobs = min(cores, int(0.8 * psutil.virtual_memory().total / host_need))
+        jobs = min(cores, int(0.8 * _host_bytes() / host_need))
         if gpus:
             # A run large enough to need much of a card's memory also keeps it busy.
             fit = int(0.25 * min(gpus.values()) / (need + _CUDA_CONTEXT_BYTES))
@@ -49,6 +51,17 @@ def choose_slots(configs: Sequence[Config], jobs: int | None, accelerator: str) 
     if gpus:
         return [Slot("cuda", 1, list(gpus)[index % len(gpus)]) for index in range(jobs)]
     return [Slot("cpu", max(1, cores // jobs))] * jobs
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or less inside a container or a cluster job."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limits.append(int(Path("/sys/fs/cgroup", level, "memory.max").read_text()))
+    return min(limits)
 
 
 def _gpus() -> dict[str, int]:

@@ -5,22 +5,23 @@ from typing import Any, Literal
 
 from ablations.config.schema import ModelConfig
 from ablations.errors import RunFailed
-from ablations.records import Failure, Record
+from ablations.records import Failure, Record, Study
 from ablations.sweeps.planning import Plan
 from ablations.training.job import Job
 
 State = Literal["done", "running", "failed", "waiting"]
 
 
+def is_settled(job: Job, *, retry: bool) -> bool:
+    """Whether a run needs no start. One that diverged would do so again, so it needs `retry`."""
+    outcome = Study(job.study).outcome(job.id)
+    if isinstance(outcome, Failure):
+        return outcome.kind == "diverged" and not retry
+    return job.is_done()
+
+
 def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
-    """The runs to start. One that diverged would do so again, so it needs `retry`."""
-
-    def settled(outcome: Record | Failure | None) -> bool:
-        if isinstance(outcome, Failure):
-            return outcome.kind == "diverged" and not retry
-        return outcome is not None
-
-    return [job for job in plan.jobs if not settled(plan.study.outcome(job.id))]
+    return [job for job in plan.jobs if not is_settled(job, retry=retry)]
 
 
 def raise_failures(plan: Plan) -> None:
@@ -43,9 +44,11 @@ def describe(plan: Plan) -> list[dict[str, Any]]:
     runs = []
     for job in plan.jobs:
         outcome = plan.study.outcome(job.id)
-        state: State = "running" if job.is_locked() else "failed" if outcome else "waiting"
+        state: State = "running" if job.is_locked() else "waiting"
+        if isinstance(outcome, Failure) and state == "waiting":
+            state = "failed"
         if isinstance(outcome, Record):
-            state, params = "done", outcome.metrics["params"]
+            state, params = "done" if job.is_done() else state, outcome.metrics["params"]
         else:
             params = _parameters(job.config.model, job.config.data.vocab_size)
         run = {"id": job.id, "variant": job.variant, "config": job.config.model_dump()}

@@ -1,6 +1,7 @@
 """Scoring a model on a dev or test set. This is always in fp32, whatever training used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -56,11 +57,29 @@ def bleu_statistics(hypotheses: list[str], references: list[str]) -> np.ndarray:
 def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> list[list[int]]:
     translations: list[list[int]] = [[] for _ in source.lengths]
     with _evaluating(model) as (device, batch_tokens):
-        for indices in scoring_batches(source.lengths, max(4 * batch_tokens // decode.beam, 1)):
+
+        def search(indices: np.ndarray) -> None:
             found = beam_search(model, Packed.of(*source.take(indices)).to(device), decode)
             for index, ids in zip(indices, found, strict=True):
                 translations[index] = ids
+
+        batches = scoring_batches(source.lengths, max(4 * batch_tokens // decode.beam, 1))
+        _one_to_a_thread(
+            search, batches[::-1], 1 if device.type == "cuda" else torch.get_num_threads()
+        )
     return translations
+
+
+def _one_to_a_thread(
+    work: Callable[[np.ndarray], None], batches: list[np.ndarray], threads: int
+) -> None:
+    """A search step is too small for threads to share, so each takes whole batches."""
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            list(pool.map(work, batches))
+    finally:
+        torch.set_num_threads(before)
 
 
 def sentence_nll(model: Transformer, held_out: HeldOut) -> np.ndarray:
@@ -88,6 +107,6 @@ def _evaluating(model: Transformer) -> Iterator[tuple[torch.device, int]]:
     model.eval()
     try:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield device, 16384 if device.type == "cuda" else 2048
+            yield device, 16384 if device.type == "cuda" else 4096
     finally:
         model.train(was_training)

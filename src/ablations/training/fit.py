@@ -12,9 +12,10 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
 from ablations.data.prepared import HeldOut
-from ablations.training.callbacks import AverageLast, Monitor, Point
+from ablations.training.callbacks import AverageLast, Diverged, Monitor, Point
 from ablations.training.checkpoints import Trained
 from ablations.training.datamodule import Translations
+from ablations.training.evaluation import perplexity, sentence_nll
 from ablations.training.hardware import Hardware
 from ablations.training.module import Translator
 from ablations.training.provenance import provenance
@@ -52,4 +53,14 @@ def fit(
         enable_progress_bar=False,
     )
     trainer.fit(module, datamodule=Translations(config, source, target, hardware, steps_done))
+    _check_it_did_not_blow_up(config, dev, hardware, monitor.curve[-1]["dev_ppl"])
     return Trained(module.model.to(hardware.device), monitor.curve, provenance(hardware))
+
+
+def _check_it_did_not_blow_up(config: Config, dev: HeldOut, hardware: Hardware, ppl: float) -> None:
+    """A run can diverge and stay finite: it ends far worse than guessing, and than it began."""
+    if ppl > 10 * config.data.vocab_size:
+        untrained = perplexity(sentence_nll(Translator(config).model.to(hardware.device), dev), dev)
+        if ppl > 10 * untrained:
+            cause = f"the dev perplexity rose from {untrained:.3g} to {ppl:.3g}"
+            raise Diverged(config.train.steps, cause)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from ablations.config.identity import RECIPE
 from ablations.config.schema import Config
 from ablations.files import write_text
-from ablations.records import Failure, Study
+from ablations.records import Failure, Record, Study
 
 Accelerator = Literal["cpu", "cuda"]
 
@@ -60,6 +60,12 @@ class Job(BaseModel):
                 return False
         except Timeout:
             return True
+
+    def is_done(self) -> bool:
+        """A record without the test scores that the config asks for is scored again."""
+        record = Study(self.study).outcome(self.id)
+        wanted = "test_bleu" if self.config.data.test else "dev_bleu"
+        return isinstance(record, Record) and wanted in record.metrics
 
     def identity(self) -> dict[str, Any]:
         """The fields that a record and a failure share."""

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
 from ablations.files import write_text
-from ablations.records import Record, Study
+from ablations.records import Record, Study, without_test
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
 from ablations.training.checkpoints import Trained, load_weights, save_weights
@@ -22,9 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def run(job: Job, accelerator: Accelerator, threads: int) -> None:
-    """Leaves a record or a failure, unless stopped. It needs a process of its own."""
-    with job.lock():
-        if isinstance(Study(job.study).outcome(job.id), Record):
+    """Leaves a record or a failure, unless stopped. It needs a process of its own.
+
+    Raises `filelock.Timeout` if another command is at work on the same weights.
+    """
+    with job.lock().acquire(blocking=False):
+        if job.is_done():
             return  # another command got there first
         tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
 
@@ -48,7 +52,7 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
             log.exception("crashed")
             job.fail("crashed", _without_paths(error))
         finally:
-            tracker.finish(record.metrics if record else None)
+            tracker.finish(without_test(record.metrics) if record else None)
 
 
 def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], None]) -> Record:
@@ -85,6 +89,7 @@ def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Re
     record = Record(
         **job.identity(),
         metrics=metrics,
+        vocabulary=digest(data.subwords.pieces()),
         signature=scores.signature,
         curve=trained.curve,
         provenance=trained.provenance,

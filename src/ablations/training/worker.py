@@ -13,9 +13,13 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from typing import cast
 
+from filelock import Timeout
+
 from ablations.training.job import Accelerator, Job
 
 STOP_SECONDS = 6
+TAKEN = os.EX_TEMPFAIL
+"""The exit code for a job whose weights another command is at work on."""
 
 
 def serve(accelerator: Accelerator, threads: int) -> None:
@@ -52,7 +56,10 @@ def _run_with_log(job: Job, accelerator: Accelerator, threads: int) -> None:
             os.dup2(stream.fileno(), number)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("ablations").setLevel(logging.INFO)
-    run(job, accelerator, threads)
+    try:
+        run(job, accelerator, threads)
+    except Timeout:
+        sys.exit(TAKEN)
 
 
 if __name__ == "__main__":
