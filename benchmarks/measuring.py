@@ -46,20 +46,19 @@ def judge(
 
 
 def matmul_rate(device: str, precision: str, threads: int) -> float:
-    """Operations a second in one large product of random numbers."""
+    """Operations a second in a large product of random numbers, at the best of 30 tries."""
     torch.set_num_threads(threads)
-    size, dtype = (
-        8192 if device == "cuda" else 2048,
-        torch.bfloat16 if precision == "bf16" else None,
-    )
-    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    size, repeats = (8192, 10) if device == "cuda" else (2400, 1)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    a, b, c = torch.randn(3, size, size, device=device, dtype=dtype)
     seconds = []
-    for _ in range(7):
+    for _ in range(30):
         start = time.perf_counter()
-        products = [a @ b for _ in range(10 if device == "cuda" else 1)]
-        products[-1][0, 0].item()  # waits for a GPU
-        seconds.append((time.perf_counter() - start) / len(products))
-    return 2 * size**3 / statistics.median(seconds)
+        for _ in range(repeats):
+            torch.mm(a, b, out=c)
+        c[0, 0].item()  # waits for a GPU
+        seconds.append((time.perf_counter() - start) / repeats)
+    return 2 * size**3 / min(seconds)
 
 
 def operations_a_token(config: Config, source_share: float) -> float:
