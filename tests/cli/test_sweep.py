@@ -185,7 +185,8 @@ def test_a_lost_run_comes_back_the_same_and_a_decode_variant_shares_its_weights(
     table = ablations.sweep(["heads", "greedy.yaml"], "tiny", seeds=2).set_index("variant")
     assert base_record(study).metrics["dev_bleu"] == record.metrics["dev_bleu"]
     assert all(torch.equal(x, weights[name]) for name, x in torch.load(path)["state_dict"].items())
-    assert len(list(study.runs.glob("*/*.ckpt"))) == 10
+    files = [path.resolve(strict=True) for path in study.runs.glob("*/weights.ckpt")]
+    assert (len(files), len(set(files))) == (12, 10)
     assert table.ppl["beam=1"] == table.ppl["base"]
     assert table.bleu["beam=1"] != table.bleu["base"]
 

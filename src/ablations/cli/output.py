@@ -14,8 +14,6 @@ from rich.text import Text
 
 from ablations.errors import UserError
 from ablations.records import Study
-from ablations.reports.render import to_terminal, write_table
-from ablations.reports.table3 import build_table
 
 _TABLE_WIDTH = 100
 
@@ -32,6 +30,10 @@ def show_json(content: Any) -> None:
 
 def show_table(study: Study, split: str = "dev", *, stderr: bool = False) -> None:
     """Write the study's table, and print it."""
+    # Not at the top: a run can start half a second sooner without pandas and scipy.
+    from ablations.reports.render import to_terminal, write_table
+    from ablations.reports.table3 import build_table
+
     table = build_table(study, split)
     paths = write_table(study, table, split)
     console(stderr=stderr).print(to_terminal(table))

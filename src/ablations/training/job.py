@@ -1,6 +1,7 @@
 """A run's frozen instructions, and the files in its folder. This imports no torch."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,6 +48,12 @@ class Job(BaseModel):
     def checkpoint(self) -> Path:
         """What the run resumes from, until it has its weights."""
         return self.weights.with_name("resume.ckpt")
+
+    def link_shared_weights(self) -> None:
+        with suppress(OSError):  # they are the run's own, or the file system has no links
+            (self.folder / self.weights.name).symlink_to(
+                Path("..", self.weights_id, self.weights.name)
+            )
 
     def lock(self) -> FileLock:
         """Held while the weights are trained or scored. The system frees it if its holder dies."""

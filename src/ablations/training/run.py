@@ -63,6 +63,7 @@ def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], Non
         trained = fit(job.config, data.source, data.target, dev, hardware, report, job.checkpoint)
         save_weights(job.weights, job.config, trained)
     job.checkpoint.unlink(missing_ok=True)
+    job.link_shared_weights()
     return _score(job, trained, data, hardware)
 
 
