@@ -7,7 +7,7 @@ import torch
 
 from ablations import UserError
 from ablations.training.hardware import Hardware
-from benchmarks import cpu_decoding, cpu_training, gpu, whole_runs
+from benchmarks import cpu_decoding, cpu_training, gpu, precision, whole_runs
 from benchmarks.measuring import show
 
 ON_CPU = {
@@ -19,7 +19,7 @@ ON_CPU = {
     "overhead": whole_runs.overhead,
     "toy-sweep": whole_runs.toy_sweep,
     "quick-sweep": whole_runs.quick_sweep,
-    "precision": whole_runs.precision,
+    "precision": precision.compare,
 }
 ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing}
 

@@ -101,25 +101,5 @@ def _heads_sweep(config: str, minutes: float) -> pd.DataFrame:
         return pd.read_csv(results / "table3.csv")
 
 
-def precision(_: int) -> None:
-    """Three seeds of `quick` in fp32 and in bf16, on the best device at hand."""
-    if not has_bf16(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
-        show("quick, bf16 against fp32", "not measured: no bf16 hardware")
-        return
-    prepare(load_config("quick").data)
-    with tempfile.TemporaryDirectory() as folder:
-        sweep = "method: grid\nparameters: {train.precision: {value: bf16}}\n"
-        Path(folder, "bf16.yaml").write_text(sweep)
-        command(folder, "sweep", "bf16.yaml", "train.precision=fp32", "--config=quick", "--study=s")
-        table = pd.read_csv(Path(folder, "results/s/table3.csv"))
-    for name, row in zip(("fp32", "bf16"), table.itertuples(), strict=True):
-        show(
-            f"quick, {name}, three seeds",
-            f"BLEU {row.bleu:.2f} ± {row.bleu_sd:.2f}, PPL {row.ppl:.2f}",
-        )
-    interval = f"{row.delta_bleu:+.2f} [{row.delta_low:+.2f}, {row.delta_high:+.2f}]"
-    show("quick, bf16 against fp32, BLEU with its 95% interval", interval)
-
-
 def _working_seconds(metrics: dict[str, float]) -> float:
     return metrics["train_seconds"] + metrics["score_seconds"]

@@ -5,8 +5,10 @@ data:
 model:
   d_model: 64
   d_ff: 256
+  output_gain: 0.35
 train:
-  steps: 800
-  warmup: 200
-  lr_scale: 0.7
-  eval_every: 200
+  steps: 900
+  warmup: 300
+  lr_scale: 0.75
+  cooldown: 0.3
+  eval_every: 300

@@ -1,9 +1,11 @@
 # Synthetic English-German from a built-in grammar. Needs no download.
-extends: quick
+extends: multi30k
 data:
   corpus: toy
   vocab_size: 1000
+  test: false
 model:
+  d_model: 64
   d_ff: 128
   norm: pre               # in so few steps, post-norm collapses for some seeds
 train:

@@ -118,10 +118,11 @@ class Study:
     def failures(self) -> dict[str, Failure]:
         return {failure.id: failure for failure in self._read_all("failures", Failure)}
 
-    def outcome(self, run_id: str) -> Record | Failure | None:
+    def record(self, run_id: str) -> Record | None:
         record = _read_if_sound(self.results / "records" / f"{run_id}.json", Record)
-        if record and self._has_sentences(run_id):
-            return record
+        return record if record and self._has_sentences(run_id) else None
+
+    def failure(self, run_id: str) -> Failure | None:
         return _read_if_sound(self.results / "failures" / f"{run_id}.json", Failure)
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:

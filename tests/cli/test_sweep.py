@@ -189,6 +189,21 @@ def test_a_lost_run_comes_back_the_same_and_a_decode_variant_shares_its_weights(
     assert (len(files), len(set(files))) == (12, 10)
     assert table.ppl["beam=1"] == table.ppl["base"]
     assert table.bleu["beam=1"] != table.bleu["base"]
+    assert table.delta_bleu["beam=1"] == pytest.approx(table.bleu["beam=1"] - table.bleu["base"])
+
+
+def test_a_record_is_not_trained_again_just_for_its_test_scores(study):
+    shutil.rmtree("runs")
+    with pytest.raises(ablations.UserError, match=r"weights.ckpt is absent"):
+        ablations.sweep("heads", "tiny", {"data.test": True})
+
+
+@pytest.mark.gpu
+def test_runs_share_a_gpu(study):
+    assert len(study.records()) == 10
+    assert {r.provenance["hardware"] for r in study.records().values()} == {
+        torch.cuda.get_device_name()
+    }
 
 
 def test_train_and_trial_find_the_sweeps_runs(study, monkeypatch):

@@ -16,7 +16,7 @@ def test_the_shipped_configs_keep_their_ids():
     assert {name: id_of(name) for name in ("paper", "multi30k", "quick", "toy")} == {
         "paper": "8f4274ced2ce",
         "multi30k": "96d5e8b62075",
-        "quick": "66e6e41ca451",
+        "quick": "4fede2a49447",
         "toy": "554bc43f53c1",
     }
 

@@ -63,7 +63,7 @@ def train(
     raise_failures(plan)
     _mention_offline_runs(plan)
     (job,) = plan.jobs
-    record = plan.study.outcome(job.id)
+    record = job.outcome()
     assert isinstance(record, Record)
     if as_json:
         output.show_json(record.model_dump())

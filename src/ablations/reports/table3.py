@@ -1,6 +1,5 @@
 """The numbers of Table 3: a row a variant, from records alone."""
 
-import operator
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -23,38 +22,18 @@ SETTINGS = {
     "window": "model.window",
     "steps": "train.steps",
 }
-COLUMNS = [
-    *("group", "variant", *SETTINGS, "seeds", "params", "ppl", "bleu", "bleu_sd"),
-    *("delta_bleu", "delta_low", "delta_high", "p", "p_adj", "verdict", "delta_ppl", "ppl_verdict"),
-    *(
-        "paper_ppl",
-        "paper_bleu",
-        "ppl_sd",
-        "chrf",
-        "train_seconds",
-        "sweep",
-        "study",
-        "data",
-        "note",
-    ),
-]
+_COLUMNS = """
+    group variant layers d_model d_ff heads d_k d_v dropout label_smoothing positions window steps
+    seeds params ppl bleu bleu_sd delta_bleu delta_low delta_high p p_adj verdict delta_ppl
+    ppl_verdict paper_ppl paper_bleu ppl_sd chrf train_seconds sweep study data note
+"""
+_TEXT = "group variant positions verdict ppl_verdict sweep study data note"
+_WHOLE = "layers d_model d_ff heads d_k d_v window steps seeds params"
 SPLITS = ("dev", "test")
 SEEDS_FOR_A_VERDICT = 3
 BLEU_MARGIN = 0.5
 PPL_MARGIN = 0.02
 """As a share of base's perplexity."""
-
-_TEXT = (
-    "group",
-    "variant",
-    "positions",
-    "verdict",
-    "ppl_verdict",
-    "sweep",
-    "study",
-    "data",
-    "note",
-)
 
 
 @dataclass(frozen=True)
@@ -77,14 +56,9 @@ def build_table(study: Study, split: str = "dev") -> Table:
     scored = [_Scored(study, row, split) for row in rows]
     cells = [_cells(row, scored[0]) | {"study": study.name, "data": data} for row in scored]
     _add_differences(scored, cells)
-    frame = pd.DataFrame(cells, columns=COLUMNS)
-    frame = frame.astype({name: float for name in COLUMNS if name not in _TEXT})
-    whole = [
-        name
-        for name in (*SETTINGS, "seeds", "params")
-        if name not in (*_TEXT, "dropout", "label_smoothing")
-    ]
-    frame = frame.astype(dict.fromkeys(whole, "Int64"))
+    numbers = {name: "float64" for name in _COLUMNS.split() if name not in _TEXT.split()}
+    frame = pd.DataFrame(cells, columns=_COLUMNS.split())
+    frame = frame.astype(numbers).astype(dict.fromkeys(_WHOLE.split(), "Int64"))
     title = f'Table 3 of the study "{study.name}", on the {split} set of {data}'
     return Table(frame, title, _notes(gathered))
 
@@ -142,9 +116,13 @@ def _same_pieces(one: _Scored, other: _Scored) -> bool:
 
 
 def _same_weights(one: _Scored, other: _Scored) -> bool:
-    seeds = ([record.config.seed for record in side.records] for side in (one, other))
+    """Equal perplexities, seed by seed, show that no run was trained again in between."""
     changed = differences(one.row.config, other.row.config)
-    return operator.eq(*seeds) and all(key.startswith("decode.") for key in changed)
+    return (
+        all(key.startswith("decode.") for key in changed)
+        and len(one.records) == len(other.records)
+        and np.allclose(one.scores("ppl"), other.scores("ppl"), rtol=1e-6)
+    )
 
 
 def _add_differences(scored: list[_Scored], cells: list[dict[str, Any]]) -> None:

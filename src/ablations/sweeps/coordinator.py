@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from ablations.data.prepared import prepare
+from ablations.errors import UserError
 from ablations.sweeps.local import LocalExecutor
 from ablations.sweeps.optuna_driver import OptunaDriver
 from ablations.sweeps.planning import Plan
@@ -34,6 +35,12 @@ def carry_out(
 ) -> None:
     """Train what is missing. `after_round` is called as each seed but the last is completed."""
     queue = unfinished(plan, retry=options.retry)
+    for job in queue:
+        if plan.study.record(job.id) and not job.weights.exists():
+            raise UserError(
+                f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
+                f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
+            )
     for data in dict.fromkeys(job.config.data for job in queue):
         prepare(data)
     configs = [job.config for job in plan.jobs]
@@ -68,7 +75,7 @@ def carry_out(
                     progress.put_back(job)
                     queue.insert(0, job)
                     continue
-                outcome = plan.study.outcome(job.id) or job.fail("crashed", ending)
+                outcome = job.outcome() or job.fail("crashed", ending)
                 driver.tell(job, outcome)
                 progress.end(job, outcome)
             progress.update(executor.running.values())

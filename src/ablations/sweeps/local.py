@@ -19,6 +19,7 @@ class _Worker:
         environment = {"WANDB_ERROR_REPORTING": "false"} | dict(os.environ)
         environment |= {"CUDA_VISIBLE_DEVICES": slot.gpu, "OMP_NUM_THREADS": str(slot.threads)}
         environment["OPENBLAS_NUM_THREADS"] = "1"  # numpy's threads would not survive the fork
+        environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # nor would CUDA, if a check started it
         # -P keeps a user's own random.py, say, from shadowing the library's.
         command = [sys.executable, "-P", "-m", "ablations.training.worker"]
         self.process = subprocess.Popen(

@@ -51,7 +51,7 @@ class OptunaDriver:
         storage = JournalStorage(JournalFileBackend(str(self._journal)))
         for name in (grid.name for grid in plan.grids):
             self._grids[name] = _Grid(storage, name, [j for j in plan.jobs if name in j.sweeps])
-            self._grids[name].catch_up(plan)
+            self._grids[name].catch_up()
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -81,7 +81,7 @@ class _Grid:
             load_if_exists=True,
         )
 
-    def catch_up(self, plan: Plan) -> None:
+    def catch_up(self) -> None:
         """Agree with the records: close what a killed command left open; add finished runs."""
         jobs, complete = {job.id: job for job in self._jobs}, set()
         for trial in self._study.get_trials(deepcopy=False):
@@ -95,7 +95,7 @@ class _Grid:
             ):
                 self._study.tell(trial.number, state=TrialState.FAIL)
         for job in self._jobs:
-            if job.id not in complete and isinstance(record := plan.study.outcome(job.id), Record):
+            if job.id not in complete and isinstance(record := job.outcome(), Record):
                 self.ask(job)
                 self.tell(job, record)
 

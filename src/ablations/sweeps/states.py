@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ablations.config.schema import ModelConfig
 from ablations.errors import RunFailed
-from ablations.records import Failure, Record, Study
+from ablations.records import Failure, Record
 from ablations.sweeps.planning import Plan
 from ablations.training.job import Job
 
@@ -14,10 +14,10 @@ State = Literal["done", "running", "failed", "waiting"]
 
 def is_settled(job: Job, *, retry: bool) -> bool:
     """Whether a run needs no start. One that diverged would do so again, so it needs `retry`."""
-    outcome = Study(job.study).outcome(job.id)
+    outcome = job.outcome()
     if isinstance(outcome, Failure):
         return outcome.kind == "diverged" and not retry
-    return job.is_done()
+    return outcome is not None
 
 
 def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
@@ -27,7 +27,7 @@ def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
 def raise_failures(plan: Plan) -> None:
     lines = []
     for job in plan.jobs:
-        if isinstance(failure := plan.study.outcome(job.id), Failure):
+        if isinstance(failure := job.outcome(), Failure):
             way_out = "the same command tries it again"
             if failure.kind == "diverged":
                 way_out = "lower train.lr_scale, or try it again with --retry"
@@ -43,12 +43,10 @@ def describe(plan: Plan) -> list[dict[str, Any]]:
     """Each run's id, variant, resolved config, parameter count and state."""
     runs = []
     for job in plan.jobs:
-        outcome = plan.study.outcome(job.id)
-        state: State = "running" if job.is_locked() else "waiting"
-        if isinstance(outcome, Failure) and state == "waiting":
-            state = "failed"
+        outcome = job.outcome()
+        state: State = "running" if job.is_locked() else "failed" if outcome else "waiting"
         if isinstance(outcome, Record):
-            state, params = "done" if job.is_done() else state, outcome.metrics["params"]
+            state, params = "done", outcome.metrics["params"]
         else:
             params = _parameters(job.config.model, job.config.data.vocab_size)
         run = {"id": job.id, "variant": job.variant, "config": job.config.model_dump()}

@@ -68,11 +68,13 @@ class Job(BaseModel):
         except Timeout:
             return True
 
-    def is_done(self) -> bool:
-        """A record without the test scores that the config asks for is scored again."""
-        record = Study(self.study).outcome(self.id)
-        wanted = "test_bleu" if self.config.data.test else "dev_bleu"
-        return isinstance(record, Record) and wanted in record.metrics
+    def outcome(self) -> Record | Failure | None:
+        """A record counts only if it has the test scores that the config asks for."""
+        study = Study(self.study)
+        record = study.record(self.id)
+        if record and ("test_bleu" in record.metrics or not self.config.data.test):
+            return record
+        return study.failure(self.id)
 
     def identity(self) -> dict[str, Any]:
         """The fields that a record and a failure share."""

@@ -28,7 +28,7 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
     Raises `filelock.Timeout` if another command is at work on the same weights.
     """
     with job.lock().acquire(blocking=False):
-        if job.is_done():
+        if isinstance(job.outcome(), Record):
             return  # another command got there first
         tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
 
@@ -39,9 +39,8 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
 
         record = None
         try:
-            record = _train_and_score(
-                job, Hardware.set_up(job.config, accelerator, threads), report
-            )
+            hardware = Hardware.set_up(job.config, accelerator, threads)
+            record = _train_and_score(job, hardware, report)
         except Stopped as stop:
             log.info("%s", stop)
         except Diverged as error:
@@ -73,10 +72,8 @@ def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Re
     sentences: dict[str, np.ndarray] = {}
     for split, held_out in data.held_out.items():
         scores = score(trained.model, held_out, data.subwords, job.config.decode)
-        write_text(job.folder / f"{split}.hyp", "".join(f"{line}\n" for line in scores.hypotheses))
-        write_text(
-            job.folder / f"{split}.ref", "".join(f"{line}\n" for line in held_out.references)
-        )
+        for suffix, lines in (("hyp", scores.hypotheses), ("ref", held_out.references)):
+            write_text(job.folder / f"{split}.{suffix}", "".join(f"{line}\n" for line in lines))
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
         sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
     end = trained.curve[-1]
