@@ -1,0 +1,46 @@
+"""What a release stored must open in every later one. Never edit the files in `released/`."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import ablations
+from ablations.data.prepared import prepare
+from ablations.records import Study
+from ablations.training.checkpoints import load_weights
+from ablations.training.evaluation import score
+
+RELEASES = sorted((Path(__file__).parent / "released").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def study(request, workdir):
+    """A small `toy` study, with a variant that diverged, and one run's weights."""
+    shutil.copytree(request.param, workdir, dirs_exist_ok=True)
+    return Study("old")
+
+
+def test_a_stored_study_gives_the_scores_it_gave_then(study):
+    then, now = pd.read_csv(study.results / "table3.csv"), ablations.table3("old")
+    for column in ("seeds", "params", "bleu", "bleu_sd", "ppl", "delta_bleu", "delta_ppl"):
+        assert now[column].astype(float).tolist() == pytest.approx(
+            then[column].tolist(), nan_ok=True
+        )
+    assert now.note.tolist()[-1] == "2 diverged"
+
+
+def test_its_sweep_has_nothing_left_to_train(study):
+    ablations.sweep("mine.yaml", "old.yaml", seeds=2)
+    assert not list(study.runs.glob("*/log"))
+
+
+def test_stored_weights_score_as_they_did(study):
+    (path,) = Path("weights").glob("*.ckpt")
+    record = study.record(path.stem)
+    data, trained = prepare(record.config.data), load_weights(path, torch.device("cpu"))
+    scores = score(trained.model, data.held_out["dev"], data.subwords, record.config.decode)
+    assert scores.metrics["ppl"] == pytest.approx(record.metrics["dev_ppl"], rel=1e-4)
+    assert scores.metrics["bleu"] == pytest.approx(record.metrics["dev_bleu"], abs=0.1)
