@@ -8,6 +8,7 @@ from pathlib import Path
 from sacrebleu import corpus_bleu
 
 from ablations.config.schema import Config
+from ablations.data.batching import Sentences
 from ablations.data.prepared import prepare
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import translate
@@ -49,5 +50,7 @@ def decoding(rounds: int) -> None:
 def _ours(config: Config, weights: Path) -> tuple[list[list[int]], float]:
     model = load_weights(weights, Hardware.set_up(config, "cpu", THREADS).device).model
     source = prepare(config.data).held_out["dev"].source
+    shortest = Sentences(*source.take(source.lengths.argsort()[:64]))
+    translate(model, shortest, config.decode)  # the peers get a warm-up call too
     start = time.perf_counter()
     return translate(model, source, config.decode), time.perf_counter() - start
