@@ -7,7 +7,7 @@ import torch
 
 from ablations import UserError
 from ablations.training.hardware import Hardware
-from benchmarks import cpu_decoding, cpu_training, gpu, precision, whole_runs
+from benchmarks import cpu_decoding, cpu_training, gpu, precision, profiles, whole_runs
 from benchmarks.measuring import show
 
 ON_CPU = {
@@ -20,6 +20,7 @@ ON_CPU = {
     "toy-sweep": whole_runs.toy_sweep,
     "quick-sweep": whole_runs.quick_sweep,
     "precision": precision.compare,
+    "profile": profiles.profile,
 }
 ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing}
 
