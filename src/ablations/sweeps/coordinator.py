@@ -35,12 +35,7 @@ def carry_out(
 ) -> None:
     """Train what is missing. `after_round` is called as each seed but the last is completed."""
     queue = unfinished(plan, retry=options.retry)
-    for job in queue:
-        if plan.study.record(job.id) and not job.weights.exists():
-            raise UserError(
-                f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
-                f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
-            )
+    _refuse_to_replace_records(plan, queue)
     for data in dict.fromkeys(job.config.data for job in queue):
         prepare(data)
     configs = [job.config for job in plan.jobs]
@@ -82,6 +77,16 @@ def carry_out(
             if _current_round(queue, executor) not in (round_before, None):
                 with progress.paused():
                     after_round()
+
+
+def _refuse_to_replace_records(plan: Plan, queue: list[Job]) -> None:
+    """A queued run that has a record only lacks test scores, which need its weights."""
+    for job in queue:
+        if plan.study.record(job.id) and not job.weights.exists():
+            raise UserError(
+                f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
+                f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
+            )
 
 
 def _take_next(queue: list[Job], executor: LocalExecutor) -> Job | None:
