@@ -11,7 +11,7 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name
 from ablations.config.loading import read_config
 from ablations.config.schema import Config
-from ablations.records import Study, without_test
+from ablations.records import Record, Study, without_test
 from ablations.reports.render import write_table
 from ablations.reports.table3 import build_table, check_split
 from ablations.reports.variants import gather
@@ -37,7 +37,9 @@ def train(
     plan = requests.one_run(config, read_changes(overrides or {}, "overrides"), study)
     carry_out(plan, Console(stderr=True), Options(accelerator=accelerator, retry=retry))
     raise_failures(plan)
-    return plan.study.records()[plan.jobs[0].id].model_dump()
+    record = plan.jobs[0].outcome()
+    assert isinstance(record, Record)
+    return record.model_dump()
 
 
 def sweep(
