@@ -7,13 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations.data.batching import Sentences
-from ablations.data.prepared import HeldOut
 from ablations.files import write_text
 from ablations.tracking.runs import Tracker
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, first_pair
 
 
 def tokens_per_second(work: Workload) -> float:
@@ -22,7 +20,6 @@ def tokens_per_second(work: Workload) -> float:
     hardware = Hardware.set_up(work.config, work.device, work.threads)
     short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}
     config = work.changed({"train": short}).config
-    first = (Sentences(*side.take(np.array([0]))) for side in (work.source, work.target))
     seen = {}
     with tempfile.TemporaryDirectory() as folder:
         tracker = Tracker(Path(folder), "bench", "base", [], "bench", config)
@@ -32,7 +29,7 @@ def tokens_per_second(work: Workload) -> float:
             tracker.log(point)
             seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
 
-        dev, checkpoint = HeldOut(*first, [""], [""]), Path(folder, "resume.ckpt")
+        dev, checkpoint = first_pair(work.source, work.target), Path(folder, "resume.ckpt")
         fit(config, work.source, work.target, dev, hardware, report, checkpoint)
         tracker.finish({"steps": config.train.steps})
     tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ablations import load_config
-from ablations.data.batching import Sentences, scoring_batches
-from ablations.data.prepared import HeldOut, prepare
+from ablations.data.batching import scoring_batches
+from ablations.data.prepared import prepare
 from ablations.model.packing import Packed
 from ablations.model.search import beam_search
 from ablations.training.checkpoints import load_weights
@@ -20,7 +19,7 @@ from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from benchmarks.measuring import show
 from benchmarks.whole_runs import trained_model_s
-from benchmarks.workload import isolated
+from benchmarks.workload import first_pair, isolated
 
 _KINDS = {
     "matrix products": ("aten::mm", "aten::addmm", "aten::addmm_"),
@@ -39,8 +38,7 @@ def profile(_: int) -> None:
 def _training() -> None:
     config = load_config("quick", {"train.steps": 60})
     hardware, data = Hardware.set_up(config, "cpu", 1), prepare(config.data)
-    first = (Sentences(*side.take(np.array([0]))) for side in (data.source, data.target))
-    dev = HeldOut(*first, [""], [""])
+    dev = first_pair(data.source, data.target)
     with tempfile.TemporaryDirectory() as folder, _profiled("training quick"):
         fit(config, data.source, data.target, dev, hardware, lambda _: None, Path(folder, "c"))
 

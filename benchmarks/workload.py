@@ -12,7 +12,7 @@ from ablations import load_config
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
-from ablations.data.prepared import prepare
+from ablations.data.prepared import HeldOut, prepare
 from ablations.tokens import EOS, MAX_PIECES
 
 T = TypeVar("T")
@@ -37,6 +37,12 @@ class Workload:
 def multi30k() -> tuple[Sentences, Sentences]:
     data = prepare(load_config("multi30k").data)
     return data.source, data.target
+
+
+def first_pair(source: Sentences, target: Sentences) -> HeldOut:
+    """A dev set that takes no time to evaluate."""
+    sides = (Sentences(*side.take(np.array([0]))) for side in (source, target))
+    return HeldOut(*sides, [""], [""])
 
 
 def synthetic(pairs: int, vocab_size: int, mean_length: float) -> tuple[Sentences, Sentences]:
