@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ablations.config.schema import Config
-from ablations.errors import UserError
 from ablations.files import is_sound_zip, replacing
 from ablations.model.transformer import Transformer
+from ablations.stored import check_format
 
 FORMAT = 1
 
@@ -55,6 +55,5 @@ def load(path: Path) -> dict[str, Any] | None:
         log.warning("%s is damaged and is left out", path)
         return None
     content = torch.load(path, map_location="cpu", weights_only=True)
-    if content["format"] > FORMAT:
-        raise UserError(f"{path} was written by a later release; upgrade ablations to read it")
+    check_format(path, content["format"], FORMAT)
     return content
