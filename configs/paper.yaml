@@ -27,6 +27,8 @@ train:
   lr_scale: 1.0
   cooldown: 0.0           # last share of the steps, in which the rate falls linearly to 0
   label_smoothing: 0.1
+  clip_norm: null         # the most that a gradient's norm may be
+  weight_decay: 0.0       # decoupled, as in AdamW; on matrices alone
   precision: auto         # or fp32, bf16
   eval_every: 1500
   average_last: 1         # Table 3 has no checkpoint averaging

@@ -30,6 +30,7 @@ def test_spelling_is_not_part_of_an_id():
 def test_every_setting_is_part_of_an_id():
     others = {"data.corpus": "toy", "model.positions": "none", "model.norm": "pre"}
     others |= {"train.precision": "fp32", "model.window": 3}
+    others |= {"train.clip_norm": 1, "train.weight_decay": 0.1}
     fixed = {"data.source", "data.target", "data.test", "model.encoder_layer"}
     changes = [{key: others.get(key, "x2")} for key in DEFAULTS.keys() - fixed]
     changes += [{}, {"data.source": "de", "data.target": "en"}]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ablations.config.schema import DEFAULTS, SECTIONS, Config
+from ablations.config.values import Conflict
 from ablations.config.yaml_files import parse_yaml, place_of
 from ablations.errors import UserError, suggest
 
@@ -111,17 +112,9 @@ def _value(change: Change, old: Any) -> Any:
     return int(new)
 
 
-def _conflicts(config: Config) -> Iterable[tuple[tuple[str, ...], str]]:
-    """Values that are fine alone but not together: their keys, and what to do."""
-    data, model, train = config.data, config.model, config.train
-    if model.d_model % model.heads and None in (model.d_k, model.d_v):
-        divisors = [h for h in range(1, 129) if model.d_model % h == 0]
-        nearest = min(divisors, key=lambda h: abs(h - model.heads))
-        yield (
-            ("model.heads", "model.d_model", "model.d_k", "model.d_v"),
-            f'"model.heads" ({model.heads}) does not divide "model.d_model" ({model.d_model}); '
-            f'use a divisor such as {nearest}, or set "model.d_k" and "model.d_v"',
-        )
+def _conflicts(config: Config) -> Iterable[Conflict]:
+    data, train = config.data, config.train
+    yield from config.model.conflicts()
     checkpoints = -(-train.steps // train.eval_every)
     if train.average_last > checkpoints:
         yield (

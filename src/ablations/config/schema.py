@@ -7,53 +7,11 @@ keeps today's behaviour.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
-
-def _refuse_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_refuse_bool)]
-# Adding zero turns -0.0 into 0.0, which would otherwise get an id of its own.
-Real = Annotated[float, BeforeValidator(_refuse_bool), AfterValidator(lambda x: x + 0.0)]
-Count = Annotated[Integer, Field(ge=1, lt=2**31)]
-Share = Annotated[Real, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class DataConfig(Section):
-    corpus: Literal["wmt14", "multi30k", "toy"] = "wmt14"
-    source: Literal["en", "de"] = "en"
-    target: Literal["en", "de"] = "de"
-    vocab_size: Annotated[Count, Field(ge=8)] = 37000
-    test: Annotated[bool, BeforeValidator(lambda x: False if x is None else x)] = True
-
-
-class ModelConfig(Section):
-    layers: Count = 6
-    d_model: Count = 512
-    d_ff: Count = 2048
-    heads: Count = 8
-    d_k: Count | None = None
-    d_v: Count | None = None
-    dropout: Share = 0.1
-    positions: Literal["sinusoidal", "learned", "none"] = "sinusoidal"
-    window: Count | None = None
-    norm: Literal["post", "pre"] = "post"
-    output_gain: Annotated[Real, Field(ge=0)] = 1.0
-    encoder_layer: Literal["attention"] = "attention"
-
-    @property
-    def head_sizes(self) -> tuple[int, int]:
-        """d_k and d_v, each d_model / heads where it is unset."""
-        share = self.d_model // self.heads
-        return self.d_k or share, self.d_v or share
+from ablations.config.data import DataConfig
+from ablations.config.model import ModelConfig
+from ablations.config.values import Count, Integer, Real, Section, Share
 
 
 class TrainConfig(Section):
@@ -63,6 +21,8 @@ class TrainConfig(Section):
     lr_scale: Annotated[Real, Field(gt=0)] = 1.0
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.0
     label_smoothing: Share = 0.1
+    clip_norm: Annotated[Real, Field(gt=0)] | None = None
+    weight_decay: Annotated[Real, Field(ge=0)] = 0.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_every: Count = 1500
     average_last: Count = 1
@@ -89,10 +49,8 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
 
     def resolved(self) -> Self:
-        """The same config with numbers for d_k and d_v."""
-        d_k, d_v = self.model.head_sizes
-        model = self.model.model_copy(update={"d_k": d_k, "d_v": d_v})
-        return self.model_copy(update={"model": model})
+        """The same config, with what follows from other settings filled in."""
+        return self.model_copy(update={"model": self.model.resolved()})
 
     def with_seed(self, seed: int) -> Self:
         return self.model_copy(update={"seed": seed})

@@ -36,10 +36,20 @@ class Translator(pl.LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Section 5.3."""
-        adam = torch.optim.Adam(self.parameters(), lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
+        groups = [{"params": list(self.parameters()), "weight_decay": 0.0}]
+        if decay := self.config.train.weight_decay:  # not of biases and gains
+            groups = [
+                {"params": [w for w in self.parameters() if w.ndim > 1], "weight_decay": decay},
+                {"params": [w for w in self.parameters() if w.ndim <= 1], "weight_decay": 0.0},
+            ]
+        adam = torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
         first = self.steps_done + 1
         schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: self.rate(first + done))
         return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if most := self.config.train.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), most)
 
     def rate(self, step: int) -> float:
         return learning_rate(step, self.config.model.d_model, self.config.train)
