@@ -9,8 +9,9 @@ from ablations.config.schema import Config
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
+from ablations.sweeps.bases import choose_base
 from ablations.sweeps.files import read_sweeps
-from ablations.sweeps.planning import Plan, choose_base, plan_run, plan_sweeps
+from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
 from ablations.sweeps.states import unfinished
 
 DEFAULT, FALLBACK = "quick", "toy"
