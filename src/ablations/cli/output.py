@@ -1,16 +1,13 @@
 """What the commands print. Results go to stdout, progress and advice to stderr."""
 
 import json
+import shlex
 import shutil
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import rich.box
-import rich.table
 from rich.console import Console
-from rich.text import Text
 
 from ablations.errors import UserError
 from ablations.records import Study
@@ -54,16 +51,14 @@ def rebuild_tables(name: str | None, split: str) -> None:
         show_table(study, split)
 
 
-def show_runs(study: Study, runs: Sequence[dict[str, Any]]) -> None:
-    grid = rich.table.Table("id", "variant", box=rich.box.SIMPLE_HEAD, pad_edge=False)
-    for name in ("seed", "params"):
-        grid.add_column(name, justify="right")
-    grid.add_column("state")
-    for run in runs:
-        cells = run["id"], run["variant"], run["config"]["seed"], f"{run['params']:,}", run["state"]
-        grid.add_row(*(Text(str(cell)) for cell in cells))
-    states = ", ".join(f"{n} {state}" for state, n in Counter(r["state"] for r in runs).items())
-    variants = len({run["variant"] for run in runs})
-    console().print(
-        grid, f'Study "{study.name}": {len(runs)} runs of {variants} variants; {states}.'
-    )
+def conclude(study: Study, sweeps: Sequence[str], *, stderr: bool = False) -> None:
+    """What follows the last run of a sweep command."""
+    show_table(study, stderr=stderr)
+    mention_offline_runs(study)
+
+
+def mention_offline_runs(study: Study) -> None:
+    pattern = "*/wandb/offline-run-*"
+    if any(study.runs.glob(pattern)):
+        folder = shlex.quote(str(study.runs))
+        print(f"W&B logged offline. To upload: wandb sync {folder}/{pattern}", file=sys.stderr)

@@ -1,18 +1,16 @@
 """The commands that train."""
 
-import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ablations.cli import output
+from ablations.cli import listing, output
 from ablations.config.changes import Change, parse_overrides
 from ablations.records import Record
 from ablations.sweeps import requests
 from ablations.sweeps.coordinator import Options, carry_out
 from ablations.sweeps.files import parse_point
-from ablations.sweeps.planning import Plan
 from ablations.sweeps.states import describe, raise_failures
 
 __all__ = ["Options", "parse_overrides", "parse_point", "sweep", "train"]
@@ -40,12 +38,11 @@ def sweep(
                 show_table()
             print("Stopped. The same command carries on from here.", file=sys.stderr)
             raise
-        show_table()
-        _mention_offline_runs(plan)
+        output.conclude(plan.study, [grid.name for grid in plan.grids], stderr=as_json)
     if as_json:
         output.show_json({"study": plan.study.name, "runs": describe(plan)})
     elif dry_run:
-        output.show_runs(plan.study, describe(plan))
+        listing.show_runs(plan.study, describe(plan))
     if not dry_run:
         raise_failures(plan)
 
@@ -61,7 +58,7 @@ def train(
     plan = requests.one_run(config, changes, study)
     carry_out(plan, output.console(stderr=True), options)
     raise_failures(plan)
-    _mention_offline_runs(plan)
+    output.mention_offline_runs(plan.study)
     (job,) = plan.jobs
     record = job.outcome()
     assert isinstance(record, Record)
@@ -73,10 +70,3 @@ def train(
             f"{job.name}{label}: dev BLEU {scores['dev_bleu']:.2f}, chrF {scores['dev_chrf']:.2f}, "
             f"perplexity {scores['dev_ppl']:.2f}; files are in {job.folder}"
         )
-
-
-def _mention_offline_runs(plan: Plan) -> None:
-    pattern = "*/wandb/offline-run-*"
-    if any(plan.study.runs.glob(pattern)):
-        folder = shlex.quote(str(plan.study.runs))
-        print(f"W&B logged offline. To upload: wandb sync {folder}/{pattern}", file=sys.stderr)

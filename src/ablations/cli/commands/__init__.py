@@ -1,0 +1,1 @@
+"""The commands and their options. Each imports its work only once it is chosen."""

@@ -1,0 +1,5 @@
+"""Commands that get a study's files ready."""
+
+import typer
+
+app = typer.Typer()
