@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed
+PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 # $(call option,--flag,NAME): the flag and NAME's value as one quoted word, if NAME is set.
 option = $(if $(value $(2)),$(1) '$(subst ','\'',$(value $(2)))')
 
-.PHONY: help install sweep tables test lint bench
+.PHONY: help install sweep tables complexity dashboard test test-slow lint bench
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Create .venv with the tested versions; other targets do so when needed
 
@@ -19,7 +20,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]' >&2
 	@touch $@
 
-sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= JOBS= STUDY= ARGS=]
+sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= JOBS= DEVICES= STUDY= ARGS=]
 	@$(BIN)/ablations sweep $(or $(SWEEP),$(error name a sweep, as in: make sweep SWEEP=heads)) \
 		$(call option,--config,CONFIG) $(call option,--seeds,SEEDS) $(call option,--jobs,JOBS) \
 		$(call option,--devices,DEVICES) $(call option,--study,STUDY) $(ARGS)
@@ -27,8 +28,17 @@ sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= JOBS= STU
 tables: $(INSTALLED) ## Rebuild the tables from records [STUDY= ARGS=]
 	@$(BIN)/ablations tables $(call option,--study,STUDY) $(ARGS)
 
+complexity: $(INSTALLED) ## Measure Table 1 [STUDY= ARGS=]
+	@$(BIN)/ablations complexity $(call option,--study,STUDY) $(ARGS)
+
+dashboard: $(INSTALLED) ## Serve the report and Optuna's dashboard on loopback [STUDY= ARGS=]
+	@$(BIN)/ablations dashboard $(call option,--study,STUDY) $(ARGS)
+
 test: $(INSTALLED) ## Run the tests [ARGS=]
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(INSTALLED) ## Run the slow tests: browsers, wheels, W&B agents, many processes [ARGS=]
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,7 +1,10 @@
 """Errors that are the user's to fix: shown as one message, without a traceback."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -17,3 +20,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     options = sorted(known)
     close = get_close_matches(word, options, n=1, cutoff=0.6)
     return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(options)}"
+
+
+def require(module: str, package: str, purpose: str) -> None:
+    """Call this before importing a module that comes with an extra."""
+    if find_spec(module) is None:
+        command = shlex.join([sys.executable, "-m", "pip", "install", package])
+        raise UserError(f"{purpose} needs the package {package}; install it with: {command}")

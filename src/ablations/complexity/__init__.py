@@ -1,0 +1,1 @@
+"""Probes for Table 1, run on the layers that train."""
