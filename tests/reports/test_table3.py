@@ -54,7 +54,7 @@ def test_what_is_missing_is_empty_and_marked(heads):
     fill(heads, heads.jobs[:2] + heads.jobs[5:7])
     heads.jobs[2].fail("diverged", "the training loss is nan", 25)
     csv = pd.read_csv(
-        io.StringIO(render.to_csv(build_table(heads.study))), dtype=str, na_filter=False
+        io.StringIO(render.to_csv(build_table(heads.study).frame)), dtype=str, na_filter=False
     )
     one, four = (csv.set_index("variant").loc[name] for name in ("heads=1", "heads=4"))
     assert (one.seeds, one.verdict, one.note) == ("2", "unclear", "1 missing")

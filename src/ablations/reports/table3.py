@@ -1,7 +1,6 @@
 """The numbers of Table 3: a row a variant, from records alone."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ablations.errors import UserError, suggest
 from ablations.records import Study
 from ablations.reports import statistics
 from ablations.reports.paper import paper_row
+from ablations.reports.table import Table, cell
 from ablations.reports.variants import Gathered, Row, gather
 
 SETTINGS = {
@@ -36,13 +36,6 @@ PPL_MARGIN = 0.02
 """As a share of base's perplexity."""
 
 
-@dataclass(frozen=True)
-class Table:
-    frame: pd.DataFrame
-    title: str
-    notes: list[str]
-
-
 def check_split(split: str) -> None:
     if split not in SPLITS:
         raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
@@ -60,7 +53,27 @@ def build_table(study: Study, split: str = "dev") -> Table:
     frame = pd.DataFrame(cells, columns=_COLUMNS.split())
     frame = frame.astype(numbers).astype(dict.fromkeys(_WHOLE.split(), "Int64"))
     title = f'Table 3 of the study "{study.name}", on the {split} set of {data}'
-    return Table(frame, title, _notes(gathered))
+    rows_ = [_readable(row) for _, row in frame.iterrows()]
+    flagged = frame.dropna(subset="note").groupby("note", sort=False)
+    marks = [f"{', '.join(each['variant'].unique())}: {note}." for note, each in flagged]
+    texts, words = [[*row.values()] for row in rows_], ("group", "variant", "verdict")
+    return Table(title, [*rows_[0]], texts, frame, _notes(gathered), words, keys=2, warnings=marks)
+
+
+def _readable(row: "pd.Series[Any]") -> dict[str, str]:
+    return {
+        "group": row["group"],
+        "variant": row["variant"],
+        "n": cell("{}", row["seeds"]),
+        "params": cell("{:.2f}M", row["params"] / 1e6),
+        "PPL": cell("{:.2f}" if row["ppl"] < 1000 else "{:.3g}", row["ppl"]),
+        "BLEU": cell("{:.2f}", row["bleu"]) + cell(" ± {:.2f}", row["bleu_sd"]),
+        "ΔBLEU [95%]": cell("{:+.2f}", row["delta_bleu"])
+        + cell(" [{:+.2f}, {:+.2f}]", row["delta_low"], row["delta_high"]),
+        "verdict": cell("{}", row["verdict"]),
+        "paper PPL": cell("{:.2f}", row["paper_ppl"]),
+        "paper BLEU": cell("{:.1f}", row["paper_bleu"]),
+    }
 
 
 class _Scored:

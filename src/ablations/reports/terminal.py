@@ -1,0 +1,85 @@
+"""A table in 100 columns. Words wrap, and a number is never cut."""
+
+from collections.abc import Iterator
+
+import rich.box
+import rich.console
+import rich.constrain
+import rich.padding
+import rich.table
+from rich.cells import cell_len
+from rich.text import Text
+
+from ablations.reports.table import Table
+
+WIDTH = 100
+_NARROWEST_WORDS = 10
+
+
+def to_terminal(table: Table) -> rich.console.Group:
+    table = table.narrow or table
+    grids = [_grid(table, columns) for columns in _parts(table)]
+    return rich.console.Group(
+        _wrapped(table.title, "bold"),
+        *(rich.padding.Padding(grid, (1, 0, 0, 0), expand=False) for grid in grids),
+        Text(),
+        *(_wrapped(warning, "yellow") for warning in table.warnings),
+        *(_wrapped(note, "dim") for note in table.notes),
+    )
+
+
+def printable(text: str) -> str:
+    """Control characters in users' text would be commands to the terminal."""
+    return "".join(" " if c < " " or "\x7f" <= c <= "\x9f" else c for c in text)
+
+
+def _wrapped(text: str, style: str) -> rich.console.RenderableType:
+    return rich.constrain.Constrain(Text(printable(text), style), WIDTH)
+
+
+def _full_width(table: Table, column: int) -> int:
+    """That of the widest cell, or of the heading's longest word."""
+    texts = [*table.header[column].split(), *(row[column] for row in table.rows)]
+    return max([1, *map(cell_len, texts)])
+
+
+def _least_width(table: Table, column: int) -> int:
+    full = _full_width(table, column)
+    return min(full, _NARROWEST_WORDS) if table.header[column] in table.words else min(full, 60)
+
+
+def _parts(table: Table) -> Iterator[list[int]]:
+    """The columns of each of the grids that the table is cut into; nearly always there is one."""
+    least = [_least_width(table, column) + 1 for column in range(len(table.header))]
+    part = list(range(table.keys))
+    for column in range(table.keys, len(table.header)):
+        if len(part) > table.keys and sum(least[c] for c in (*part, column)) > WIDTH + 1:
+            yield part
+            part = list(range(table.keys))
+        part.append(column)
+    yield part
+
+
+def _grid(table: Table, columns: list[int]) -> rich.table.Table:
+    widths = {column: _full_width(table, column) for column in columns}
+    least = {column: _least_width(table, column) for column in columns}
+    gap = 2 if sum(widths.values()) + 2 * (len(columns) - 1) <= WIDTH else 1
+    while (spare := WIDTH - sum(widths.values()) - gap * (len(columns) - 1)) < 0:
+        wrappable = [column for column in columns if widths[column] > least[column]]
+        widths[max(wrappable or columns, key=widths.__getitem__)] -= 1
+    grid = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, gap - 1, 0, 0), pad_edge=False
+    )
+    for column in columns:
+        name = table.header[column]
+        if 0 < (lacking := cell_len(name) - widths[column]) <= spare:  # a heading in one line
+            widths[column], spare = widths[column] + lacking, spare - lacking
+        grid.add_column(
+            Text(printable(name)),
+            justify="left" if name in table.words else "right",
+            width=widths[column],
+            overflow="fold",
+        )
+    for row in table.rows:
+        grid.add_row(*(Text(printable(row[column])) for column in columns))
+    return grid
