@@ -1,20 +1,22 @@
 """Scaled dot-product attention (equation 1) over packed sentences, in several equal forms.
 
 Shapes: `q` is (T, h·d_k); `kv` is (T', h·d_k + h·d_v), keys first; the result is (T, h·d_v).
-Masks are True where a query may look.
+Masks are True where a query may look. `rate` is that of dropout on the weights.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ablations.kernels import build, ops
+from ablations.model import dot_product
+from ablations.model.dot_product import at_least_fp32, join_heads, split_heads
+from ablations.model.groups import Blocks, attend_in_groups
 from ablations.model.packing import Layout
 
 SHORT = 128
-"""Up to this length, holding the scores beats torch's fused kernel on a CPU."""
+"""Up to this length, holding the scores beats torch's fused kernel on a CPU; a window is a mask."""
 
 
 class Reach(NamedTuple):
@@ -34,39 +36,72 @@ class Reach(NamedTuple):
 
 
 def attend(
-    q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach
+    q: Tensor,
+    kv: Tensor,
+    queries: Layout,
+    keys: Layout,
+    heads: int,
+    reach: Reach,
+    rate: float = 0.0,
 ) -> Tensor:
     """Choose a form by device and shape."""
-    if q.is_cuda or max(queries.longest, keys.longest) > SHORT:
-        form = attend_fused
-    else:
-        form = attend_in_c if build.usable(q) else attend_explicit
-    return form(q, kv, queries, keys, heads, reach)
+    longest = max(queries.longest, keys.longest)
+    # A band's blocks hold half as many keys again as the band itself.
+    if longest > max(SHORT, 1.5 * sum(reach.within(longest))):
+        return attend_banded(q, kv, queries, heads, reach, rate)
+    if q.is_cuda or longest > SHORT:
+        return attend_fused(q, kv, queries, keys, heads, reach, rate)
+    if build.usable(q) and not rate:
+        return attend_in_c(q, kv, queries, keys, heads, reach)
+    return attend_explicit(q, kv, queries, keys, heads, reach, rate)
 
 
 def attend_explicit(
-    q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach
+    q: Tensor,
+    kv: Tensor,
+    queries: Layout,
+    keys: Layout,
+    heads: int,
+    reach: Reach,
+    rate: float = 0.0,
 ) -> Tensor:
-    """The equation as written, in at least fp32: small bf16 products are slow on a CPU."""
-    exact = torch.promote_types(q.dtype, torch.float32)
+    """The equation as written, on the padded grid."""
     with torch.autocast(q.device.type, enabled=False):
-        Q, K, V = _split_heads(q.to(exact), kv.to(exact), queries, keys, heads)
-        hidden = torch.where(_visible(queries, keys, reach), 0.0, -torch.inf)
-        scores = (Q * Q.shape[-1] ** -0.5) @ K.mT + hidden
-        return _join_heads(scores.softmax(-1) @ V, queries).to(q.dtype)
+        Q, K, V = _on_grid(at_least_fp32(q), at_least_fp32(kv), queries, keys, heads)
+        out = dot_product.explicit(Q, K, V, _visible(queries, keys, reach), rate)
+        return queries.from_grid(join_heads(out)).to(q.dtype)
 
 
 def attend_fused(
-    q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach
+    q: Tensor,
+    kv: Tensor,
+    queries: Layout,
+    keys: Layout,
+    heads: int,
+    reach: Reach,
+    rate: float = 0.0,
 ) -> Tensor:
     """torch's fused kernel on the padded grid."""
-    Q, K, V = _split_heads(q, kv, queries, keys, heads)
-    d_k, d_v, visible = Q.shape[-1], V.shape[-1], _visible(queries, keys, reach)
-    # The kernels want heads in multiples of 8, and on a CPU equal ones. Zeros change no product.
-    wide_k, wide_v = (d + -d % 8 if q.is_cuda else max(d_k, d_v) for d in (d_k, d_v))
-    Q, K, V = _widened(Q, wide_k), _widened(K, wide_k), _widened(V, wide_v)
-    out = F.scaled_dot_product_attention(Q, K, V, visible, scale=d_k**-0.5)
-    return _join_heads(out[..., :d_v], queries)
+    Q, K, V = _on_grid(q, kv, queries, keys, heads)
+    out = dot_product.fused(Q, K, V, _visible(queries, keys, reach), rate)
+    return queries.from_grid(join_heads(out))
+
+
+def attend_banded(
+    q: Tensor,
+    kv: Tensor,
+    layout: Layout,
+    heads: int,
+    reach: Reach,
+    rate: float = 0.0,
+    *,
+    fused: bool = True,
+) -> Tensor:
+    """Restricted self-attention (section 4) in O(r·n·d) time and memory."""
+    before, after = reach.within(layout.longest)
+    blocks = Blocks.of(layout, before, after)
+    groups = blocks.groups(layout, blocks.within(before, after))
+    return attend_in_groups(q, kv, groups, heads, rate, fused=fused)
 
 
 def attend_in_c(
@@ -87,20 +122,10 @@ def attend_to_rows(q: Tensor, kv: Tensor, rows: Tensor, heads: int) -> Tensor:
     return attend(q, kv.index_select(0, rows.flatten()), queries, keys, heads, Reach())
 
 
-def _split_heads(
+def _on_grid(
     q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int
-) -> tuple[Tensor, ...]:
-    """Q, K and V as (B, h, L, d)."""
-    k, v = keys.to_grid(kv).split([q.shape[1], kv.shape[1] - q.shape[1]], dim=-1)
-    return tuple(x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries.to_grid(q), k, v))
-
-
-def _widened(x: Tensor, width: int) -> Tensor:
-    return x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1]))
-
-
-def _join_heads(out: Tensor, queries: Layout) -> Tensor:
-    return queries.from_grid(out.transpose(1, 2).flatten(2))
+) -> tuple[Tensor, Tensor, Tensor]:
+    return split_heads(queries.to_grid(q), keys.to_grid(kv), heads)
 
 
 def _visible(queries: Layout, keys: Layout, reach: Reach) -> Tensor:

@@ -64,18 +64,17 @@ class CachedDecoder:
         per_sentence = self.sentence.bincount(minlength=len(self.source.starts) - 1)
         queries = Layout.of(per_sentence.cpu().numpy()).to(ids.device)
         self.cache.extend(parents, self.layers[0].self_attention.reach.within(self.position)[0])
-        x = self.model.embed(ids, torch.full_like(ids, self.position), self.position + 1)
+        position = torch.full_like(ids, self.position)
+        x = self.model.embed(ids, position, self.position + 1)
         for depth, (layer, kv) in enumerate(zip(self.layers, self.source_kv, strict=True)):
             read_source = partial(
                 layer.cross_attention.read, queries=queries, kv=kv, keys=self.source
             )
-            x = layer.stack(x, partial(self._read_target, depth), read_source)
+            x = layer.stack(x, partial(self._read_target, depth, position), read_source)
         self.position += 1
         return self.model.decoder_norm(x)
 
-    def _read_target(self, depth: int, x: Tensor) -> Tensor:
+    def _read_target(self, depth: int, position: Tensor, x: Tensor) -> Tensor:
         attention, table = self.layers[depth].self_attention, self.cache.tables[depth]
-        table[self.cache.newest] = attention.key_value(x)
-        return attention.out(
-            attend_to_rows(attention.query(x), table, self.cache.rows, attention.heads)
-        )
+        q, table[self.cache.newest] = attention.project(x, position)
+        return attention.out(attend_to_rows(q, table, self.cache.rows, attention.heads))

@@ -43,6 +43,11 @@ class Layout(NamedTuple):
         starts, sentence, position = (x.to(device, non_blocking=True) for x in self[:3])
         return Layout(starts, sentence, position, self.longest)
 
+    @property
+    def lengths(self) -> Tensor:
+        """(B,)."""
+        return self.starts.diff().long()
+
     def present(self) -> Tensor:
         """(B, L): True at tokens, False at padding."""
         return torch.arange(self.longest, device=self.starts.device) < self.starts.diff()[:, None]

@@ -30,7 +30,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = _embedding(vocab_size, config.d_model)
-        self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.layers))
+        self.encoder = nn.ModuleList(EncoderLayer(config, depth) for depth in range(config.layers))
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         last_norm = nn.LayerNorm if config.norm == "pre" else nn.Identity
         self.encoder_norm, self.decoder_norm = last_norm(config.d_model), last_norm(config.d_model)

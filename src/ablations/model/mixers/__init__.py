@@ -1,0 +1,1 @@
+"""The layer types: ways for the positions of a sentence to exchange information (section 4)."""

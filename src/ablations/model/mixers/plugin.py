@@ -1,0 +1,78 @@
+"""A user's own layer type, which sees a padded batch.
+
+It is an `nn.Module`, made as `Layer(config)` and called as `layer(x, mask)`. `x` and the result
+are (batch, length, d_model); `mask` is (batch, length) and True at tokens; `x` is 0 at padding.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ablations.config import plugins
+from ablations.config.schema import ModelConfig
+from ablations.errors import UserError
+from ablations.model.mixers.base import Mixer
+from ablations.model.packing import Layout
+
+
+class Plugin(Mixer):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.reference = config.encoder_layer
+        kind = plugins.load(self.reference)
+        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+            raise plugins.refusal(self.reference, "it must be a subclass of torch.nn.Module")
+        self.layer = kind(config.resolved())
+        self.out = nn.Identity()
+
+    def mix(self, x: Tensor, layout: Layout) -> Tensor:
+        mask = layout.present()
+        grid = layout.to_grid(x).masked_fill(~mask[..., None], 0)
+        out = self.layer(grid, mask)
+        # The kernel that adds it to its input would read past the end of a smaller one.
+        if not isinstance(out, Tensor) or out.shape != grid.shape:
+            found = tuple(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
+            problem = f"given {tuple(grid.shape)}, it returned {found}; return one tensor like x"
+            raise plugins.refusal(self.reference, problem)
+        return layout.from_grid(out).to(x.dtype)
+
+
+def check_plugin(config: ModelConfig) -> None:
+    """Try a user's own layer on a small batch, and raise `UserError` if it would spoil a run."""
+    if not config.has_plugin:
+        return
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            problem = _problem(Plugin(config), config.d_model)
+    except UserError:
+        raise
+    except Exception as error:
+        problem = (
+            f"it raised {plugins.explain(error)}; "
+            "it is made as Layer(config) and called as layer(x, mask)"
+        )
+    if problem:
+        raise plugins.refusal(config.encoder_layer, problem)
+
+
+def _problem(plugin: Plugin, d_model: int) -> str | None:
+    lengths = [5, 1, 12]
+    x, layout = torch.randn(sum(lengths), d_model, requires_grad=True), Layout.of(lengths)
+    out = plugin.train()(x, layout)
+    if out.requires_grad:
+        out.sum().backward()
+    weights = {name: w for name, w in plugin.layer.named_parameters() if w.requires_grad}
+    if idle := [name for name, weight in weights.items() if weight.grad is None]:
+        return f'its parameter "{idle[0]}" gets no gradient; use it or remove it'
+    gradients = [each.grad for each in (x, *weights.values()) if each.grad is not None]
+    if not all(each.isfinite().all() for each in (out, *gradients)):
+        return "its output or gradient is not finite; check for rows that are wholly masked"
+    with torch.no_grad():
+        together = plugin.eval()(x, layout)
+        alone = torch.cat([plugin(rows, Layout.of([len(rows)])) for rows in x.split(lengths)])
+    if (together - alone).norm() > 1e-3 * alone.norm():
+        return (
+            "in eval mode, a sentence's output depends on its padding, its batch or chance; "
+            "use the mask, which is True at tokens"
+        )
+    return None
