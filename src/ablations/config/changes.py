@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from ablations.config.data import FILE_KEYS, DataConfig, anchored
 from ablations.config.schema import DEFAULTS, SECTIONS, Config
 from ablations.config.values import Conflict
 from ablations.config.yaml_files import parse_yaml, place_of
@@ -21,6 +23,12 @@ class Change(NamedTuple):
     value: Any
     place: str
     """Where it was written, such as `sweeps/heads.yaml:7`."""
+
+    @property
+    def folder(self) -> Path:
+        """Where its relative paths start: beside its file, or else in the working directory."""
+        file, _, line = self.place.rpartition(":")
+        return Path(file).parent if line.isdigit() else Path()
 
 
 def read_changes(mapping: Mapping[Any, Any], source: str, prefix: str = "") -> list[Change]:
@@ -53,13 +61,15 @@ def parse_overrides(arguments: Iterable[str]) -> list[Change]:
 
 def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
     """Change `base` as it was written; ratios such as `x1/4` refer to its resolved values."""
-    nested, resolved = base.model_dump(), base.resolved().flat()
+    nested = base.model_dump()
+    resolved = base.resolved().flat() | {k: v for k, v in base.flat().items() if v is not None}
     made: dict[str, Change] = {}
     for change in changes:
         _check_key(change, made)
         made[change.key] = change
         section, _, name = change.key.rpartition(".")
         (nested[section] if section else nested)[name] = _value(change, resolved[change.key])
+    nested["data"] |= _implied(base.data, made)
     try:
         config = Config.model_validate(nested)
     except ValidationError as error:
@@ -68,7 +78,7 @@ def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
         advice = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
         advice = advice.partition(", unable to")[0]
         if problem["type"] == "literal_error":
-            choices = re.findall(r"'(\w+)'", problem["ctx"]["expected"])
+            choices = re.findall(r"'([\w-]+)'", problem["ctx"]["expected"])
             advice = suggest(str(change.value), choices)
         elif DEFAULTS[change.key] is None:
             advice += ", or null"
@@ -80,6 +90,18 @@ def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
     return config
 
 
+def _implied(old: DataConfig, made: Mapping[str, Change]) -> dict[str, Any]:
+    """A corpus and the user's files replace each other, and `test: true` keeps the test files."""
+    said = {key.removeprefix("data."): change.value for key, change in made.items()}
+    implied: dict[str, Any] = {}
+    if said.get("train") is not None:
+        implied = {"corpus": None}
+    elif said.get("corpus") is not None and old.train:
+        implied = {"train": None, "dev": None, "test": bool(old.test)}
+    kept = {"test": old.test} if said.get("test") is True and old.test else {}
+    return kept | {name: value for name, value in implied.items() if name not in said}
+
+
 def _check_key(change: Change, made: Mapping[str, Change]) -> None:
     if change.key not in DEFAULTS:
         name = change.key.rpartition(".")[2]
@@ -87,7 +109,8 @@ def _check_key(change: Change, made: Mapping[str, Change]) -> None:
         bare_words = [] if "." in change.key else {*SECTIONS, "extends"} - {change.key}
         advice = suggest(change.key, [*DEFAULTS, *bare_words])
         if alike:
-            advice = f'did you mean "{min(alike, key=len)}"?'
+            nearest = min(alike, key=lambda key: (len(key.rpartition(".")[2]), len(key)))
+            advice = f'did you mean "{nearest}"?'
         raise UserError(f'{change.place}: unknown key "{change.key}"; {advice}')
     if change.key in made:
         first = made[change.key].place
@@ -95,6 +118,8 @@ def _check_key(change: Change, made: Mapping[str, Change]) -> None:
 
 
 def _value(change: Change, old: Any) -> Any:
+    if change.key.removeprefix("data.") in FILE_KEYS:
+        return anchored(change.value, change.folder)
     ratio = _RATIO.fullmatch(change.value) if isinstance(change.value, str) else None
     if not ratio:
         return change.value
@@ -113,7 +138,8 @@ def _value(change: Change, old: Any) -> Any:
 
 
 def _conflicts(config: Config) -> Iterable[Conflict]:
-    data, train = config.data, config.train
+    train = config.train
+    yield from config.data.conflicts()
     yield from config.model.conflicts()
     checkpoints = -(-train.steps // train.eval_every)
     if train.average_last > checkpoints:
@@ -121,9 +147,4 @@ def _conflicts(config: Config) -> Iterable[Conflict]:
             ("train.average_last", "train.eval_every", "train.steps"),
             f'"train.average_last" is {train.average_last}, but {train.steps} steps leave '
             f'{checkpoints} checkpoint(s); lower it or "train.eval_every" ({train.eval_every})',
-        )
-    if data.source == data.target:
-        yield (
-            ("data.source", "data.target"),
-            f'"data.source" and "data.target" are both "{data.source}"; set both to swap them',
         )

@@ -4,14 +4,15 @@ import hashlib
 import json
 from typing import Any
 
+from ablations.config.data import READING_KEYS, SPLITS
 from ablations.config.schema import DEFAULTS, Config
 
 RECIPE = 1
 """Goes up when a change to the code alters what a config means."""
 
 
-# The fingerprint stands for the corpus, and a test set only adds scores to a run.
-_NOT_IN_AN_ID = ("data.corpus", "data.test")
+# The fingerprint stands for the pairs, and a test set only adds scores to a run.
+_NOT_IN_AN_ID = {f"data.{name}" for name in ("corpus", *SPLITS, *READING_KEYS)}
 
 
 def digest(content: Any, length: int = 12) -> str:
@@ -43,6 +44,8 @@ def differences(base: Config, config: Config) -> dict[str, Any]:
 def variant_changes(base: Config, config: Config) -> dict[str, Any]:
     """The fewest changes that turn `base` into `config`: d_k and d_v may follow by themselves."""
     changes = differences(base, config.resolved())
+    for name in config.model.needless_changes(base.model):
+        del changes[f"model.{name}"]
     share, remainder = divmod(config.model.d_model, config.model.heads)
     for name in ("d_k", "d_v"):
         follows = getattr(base.model, name) is None and not remainder

@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ablations.tokens import MAX_PIECES
+
 
 @dataclass(frozen=True)
 class Sentences:
@@ -14,6 +16,8 @@ class Sentences:
 
     ids: np.ndarray
     lengths: np.ndarray
+    starts: np.ndarray | None = None
+    """Where each begins in `ids`, if some that lie there are left out."""
 
     @staticmethod
     def of(sentences: Sequence[Sequence[int]]) -> "Sentences":
@@ -22,13 +26,33 @@ class Sentences:
 
     @cached_property
     def _starts(self) -> np.ndarray:
-        return self.lengths.cumsum() - self.lengths
+        return self.lengths.cumsum() - self.lengths if self.starts is None else self.starts
+
+    def only(self, kept: np.ndarray) -> "Sentences":
+        """Those at which `kept` is true. The ids are shared, not copied."""
+        return self if kept.all() else Sentences(self.ids, self.lengths[kept], self._starts[kept])
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and lengths of the chosen sentences."""
         lengths = self.lengths[indices]
         shifts = self._starts[indices] - (lengths.cumsum() - lengths)
         return self.ids[np.arange(lengths.sum()) + shifts.repeat(lengths)], lengths
+
+
+class Joined(Sentences):
+    """Each `k` sentences in a row as one, with one EOS. The last may hold fewer."""
+
+    def __init__(self, parts: Sentences, k: int) -> None:
+        firsts = np.arange(0, len(parts.lengths), k)
+        super().__init__(parts.ids, np.add.reduceat(parts.lengths - 1, firsts) + 1)
+        self._parts, self._k = parts, min(k, len(parts.lengths))
+
+    def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        members = np.asarray(indices)[:, None] * self._k + np.arange(self._k)
+        exists = members < len(self._parts.lengths)
+        ids, lengths = self._parts.take(members[exists])
+        inner_ends = np.delete(lengths.cumsum() - 1, exists.sum(1).cumsum() - 1)
+        return np.delete(ids, inner_ends), self.lengths[indices]
 
 
 def cut(order: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
@@ -57,6 +81,18 @@ def training_batches(
             yield batches[index]
 
 
-def scoring_batches(lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
-    """Every sentence once, shortest first."""
-    return cut(lengths.argsort(kind="stable"), lengths, batch_tokens)
+def scoring_batches(
+    lengths: np.ndarray, batch_tokens: int, other_lengths: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """Every sentence once, shortest first. `other_lengths` are of the side that goes with it.
+
+    An unusually long one goes only with its like, as attention may pad a batch to its longest.
+    """
+    longer = lengths if other_lengths is None else np.maximum(lengths, other_lengths)
+    octave = np.ceil(np.log2(longer / MAX_PIECES)).clip(min=0)
+    order = lengths.argsort(kind="stable")
+    return [
+        batch
+        for n in np.unique(octave)
+        for batch in cut(order[octave[order] == n], longer if n else lengths, batch_tokens)
+    ]

@@ -1,32 +1,30 @@
 """A corpus as piece ids, made once in the cache and shared by every run that needs it."""
 
-import json
-import tempfile
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
+from ablations import stored
+from ablations.config.identity import digest
 from ablations.config.schema import DataConfig
-from ablations.data.batching import Sentences
-from ablations.data.corpora import fingerprint, read_pairs
+from ablations.data.batching import Joined, Sentences
+from ablations.data.corpora import fingerprint, read_split
+from ablations.data.encoding import FORMAT, SIDES, Text, encode_corpus
+from ablations.data.held_out import HeldOut, held_out_of
+from ablations.data.languages import tokenizer_for
+from ablations.data.locks import exclusive
+from ablations.data.pinning import note_nearby, pin
+from ablations.data.selection import select
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
 from ablations.files import cache_folder
-from ablations.tokens import MAX_PIECES
 
-FORMAT = 1
-_SIDES = ("source", "target")
-
-
-class HeldOut(NamedTuple):
-    """A dev or test set. It is never filtered, and its text is untouched."""
-
-    source: Sentences
-    target: Sentences
-    source_lines: list[str]
-    references: list[str]
+__all__ = ["Encoded", "HeldOut", "Prepared", "dev_set_of", "prepare", "vocabulary_of"]
 
 
 class Prepared(NamedTuple):
@@ -37,47 +35,115 @@ class Prepared(NamedTuple):
 
 
 def prepare(data: DataConfig) -> Prepared:
-    folder = cache_folder() / "prepared" / f"{fingerprint(data)}-{data.vocab_size}-v{FORMAT}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            if not folder.exists():
-                _build(data, Path(scratch, "new")).rename(folder)
-    try:
-        return _load(folder, ["dev", "test"] if data.test else ["dev"])
-    except (FileNotFoundError, EOFError, ValueError, RuntimeError):
-        raise UserError(f"{folder} is damaged; delete it, and it will be made again") from None
+    """Whatever is wrong with a run's data is refused here, so call this before any training."""
+    tokenizer_for(data)
+    corpus = Encoded(data)
+    source, target = corpus.training()
+    kept = select(source.lengths, target.lengths, data).kept
+    source, target = source.only(kept), target.only(kept)
+    if data.concat > 1:
+        source, target = Joined(source, data.concat), Joined(target, data.concat)
+    held_out = {split: corpus.held_out(split) for split in corpus.texts}
+    note_nearby(corpus.data)
+    return Prepared(corpus.subwords, source, target, held_out)
 
 
-def _build(data: DataConfig, folder: Path) -> Path:
-    splits = read_pairs(data)
-    train = splits.pop("train")
-    subwords = Subwords.learn((line for pair in train for line in pair), data.vocab_size)
-    encoded = zip(*map(subwords.encode, zip(*train, strict=True)), strict=True)
-    kept = [pair for pair in encoded if all(1 < len(side) <= MAX_PIECES for side in pair)]
-    folder.mkdir()
-    for name, side in zip(_SIDES, zip(*kept, strict=True), strict=True):
-        sentences = Sentences.of(side)
-        np.save(folder / f"{name}.ids.npy", sentences.ids)
-        np.save(folder / f"{name}.lengths.npy", sentences.lengths)
-    (folder / "subwords.model").write_bytes(subwords.model)
-    (folder / "held_out.json").write_text(json.dumps({"format": FORMAT, **splits}))
+def vocabulary_of(data: DataConfig, expected: str) -> Subwords:
+    """The vocabulary of a finished run, from its record's `config.data` and `vocabulary`."""
+    subwords = Encoded(data.model_copy(update={"test": False})).subwords
+    if digest(subwords.pieces()) != expected:
+        raise UserError(
+            "the vocabulary learned here is not the one that this run was trained with; use the "
+            "ABLATIONS_CACHE or the version of sentencepiece that it had, or train it again"
+        )
+    return subwords
+
+
+def dev_set_of(data: DataConfig) -> HeldOut:
+    return Encoded(data.model_copy(update={"test": False})).held_out("dev")
+
+
+class Encoded:
+    """All the pairs of a corpus under one vocabulary. Makes them if the cache lacks them."""
+
+    def __init__(self, data: DataConfig) -> None:
+        self.data = data = pin(data)
+        test = {"test": _test_set(data)} if data.test else {}
+        self.folder = _folder(data)
+        with _reading(self.folder):
+            self.subwords = Subwords((self.folder / "subwords.model").read_bytes())
+            self.texts = {"dev": stored.read(self.folder / "dev.json", Text)} | test
+
+    def held_out(self, split: str) -> HeldOut:
+        return held_out_of(self.texts[split].pairs, self.subwords, self.data, f'"data.{split}"')
+
+    def training(self) -> tuple[Sentences, Sentences]:
+        """The ids are mapped from disk, so all the processes of a machine share one copy."""
+        sides = []
+        with _reading(self.folder):
+            for name in SIDES:
+                ids = np.asarray(np.memmap(self.folder / f"{name}.ids", "<i4", "r"))
+                lengths = np.asarray(np.load(self.folder / f"{name}.lengths.npy", mmap_mode="r"))
+                if lengths.sum() != len(ids):
+                    raise ValueError("cut off")
+                sides.append(Sentences(ids, lengths))
+        return sides[0], sides[1]
+
+    def source_keys(self) -> np.ndarray:
+        with _reading(self.folder):
+            return np.load(self.folder / "source.keys.npy")
+
+
+def _folder(data: DataConfig) -> Path:
+    name = f"{fingerprint(data)}-{data.vocab_size}"
+    if data.subwords or data.dev_size:
+        name += f"-{digest([data.subwords, data.dev_size])}"
+    folder = cache_folder() / "prepared" / f"{name}-v{FORMAT}"
+    if folder.exists():
+        return folder
+    with exclusive(folder, "preparing this corpus"):
+        if not folder.exists():
+            partial = Path(f"{folder}.partial")
+            shutil.rmtree(partial, ignore_errors=True)  # left by a command that was killed
+            partial.mkdir()
+            try:
+                encode_corpus(data, partial, _vocabulary_in(folder.with_name(f"{name}-v1")))
+                _flush(partial)
+                partial.rename(folder)
+            except OSError as error:  # a full disk comes without a file's name
+                raise OSError(error.errno, error.strerror, error.filename or str(folder)) from error
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-def _load(folder: Path, splits: list[str]) -> Prepared:
-    subwords = Subwords((folder / "subwords.model").read_bytes())
-    source, target = (
-        Sentences(
-            np.asarray(np.load(folder / f"{name}.ids.npy", mmap_mode="r")),
-            np.load(folder / f"{name}.lengths.npy"),
-        )
-        for name in _SIDES
-    )
-    pairs = json.loads((folder / "held_out.json").read_bytes())
-    held_out = {}
-    for split in splits:
-        lines, references = map(list, zip(*pairs[split], strict=True))
-        sides = Sentences.of(subwords.encode(lines)), Sentences.of(subwords.encode(references))
-        held_out[split] = HeldOut(*sides, lines, references)
-    return Prepared(subwords, source, target, held_out)
+def _vocabulary_in(old: Path) -> Subwords | None:
+    """Format 1's, so that weights trained on it stay usable under any later SentencePiece."""
+    with suppress(OSError, RuntimeError, ValueError):
+        return Subwords((old / "subwords.model").read_bytes())
+    return None
+
+
+def _flush(folder: Path) -> None:
+    """Otherwise a power cut could leave files of the right size that hold zeros."""
+    for path in folder.iterdir():
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _test_set(data: DataConfig) -> Text:
+    """Kept apart from the corpus, which another test set does not change."""
+    name = digest([data.corpus, data.source] if data.test is True else data.test, 16)
+    path = cache_folder() / "prepared" / f"test-{name}-v{FORMAT}.json"
+    with suppress(FileNotFoundError, stored.Damaged):
+        return stored.read(path, Text)
+    stored.write(path, text := Text(pairs=list(read_split(data, "test"))))
+    return text
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, EOFError, ValueError, RuntimeError, stored.Damaged):
+        raise UserError(f"{folder} is damaged; delete it, and it will be made again") from None

@@ -2,12 +2,19 @@
 
 import io
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import sentencepiece
 
+from ablations.data.batching import Sentences
 from ablations.errors import UserError
 from ablations.tokens import BOS, EOS, PAD, UNK
+
+_SPACE = "\u2581"
+"""SentencePiece's sign for a space."""
+_MOST_WORDS, _LONGEST_WORD = 4_000_000, 40
 
 
 def _one_space(text: str) -> str:
@@ -15,11 +22,23 @@ def _one_space(text: str) -> str:
 
 
 class Subwords:
-    """Text to piece ids and back. Nothing but white space is normalised."""
+    """Text to piece ids and back. A vocabulary learned here normalises only white space.
+
+    Another's model may number its special pieces otherwise, or lack some. Ours then come first,
+    and its other pieces follow in their order.
+    """
 
     def __init__(self, model: bytes) -> None:
         self.model = model
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._processor = theirs = sentencepiece.SentencePieceProcessor()
+        theirs.LoadFromSerializedProto(model)
+        special = [theirs.pad_id(), theirs.unk_id(), theirs.bos_id(), theirs.eos_id()]
+        self._theirs = special + [n for n in range(len(theirs)) if n not in special]
+        self._ours = np.full(len(theirs), UNK, np.int32)
+        self._ours[self._theirs[EOS + 1 :]] = np.arange(EOS + 1, len(self._theirs))
+
+    def __len__(self) -> int:
+        return len(self._theirs)
 
     @staticmethod
     def learn(lines: Iterable[str], vocab_size: int) -> "Subwords":
@@ -44,18 +63,53 @@ class Subwords:
             elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
                 limit = f"at least {least[1]}"
             else:
-                raise
+                raise UserError(
+                    f'no vocabulary can be learned from "data.train" ({error}); '
+                    "check that it has one sentence a line"
+                ) from None
             raise UserError(
                 f'"data.vocab_size" cannot be {vocab_size} for this corpus; use {limit}'
             ) from None
         return Subwords(model.getvalue())
 
     def pieces(self) -> list[str]:
-        return self._processor.id_to_piece(list(range(len(self._processor))))
+        special = ["<pad>", "<unk>", "<s>", "</s>"]
+        return special + self._processor.id_to_piece(self._theirs[EOS + 1 :])
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         """Each line's ids, ending in EOS."""
-        return self._processor.encode([_one_space(line) for line in lines], add_eos=True)
+        found = self._processor.encode([_one_space(line) for line in lines])
+        return [[*self._ours[ids].tolist(), EOS] for ids in found]
+
+    def sentences(self, lines: Iterable[str]) -> Sentences:
+        return Sentences.of(self.encode(lines))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return _one_space(self._processor.decode(list(ids)))
+        theirs = [self._theirs[n] for n in ids if n > EOS or n == UNK]
+        return _one_space(self._processor.decode(theirs))
+
+
+class WordByWord(dict[str, bytes]):
+    """Encodes a large corpus by splitting each distinct word once.
+
+    Only for a vocabulary learned here, whose pieces never span a space.
+    """
+
+    def __init__(self, subwords: Subwords) -> None:
+        self._encode = subwords._processor.encode
+        self._end = array("i", [EOS]).tobytes()
+
+    def __missing__(self, word: str) -> bytes:
+        ids = array("i", self._encode(word)).tobytes()
+        if len(self) < _MOST_WORDS and len(word) <= _LONGEST_WORD:
+            self[word] = ids
+        return ids
+
+    def sentences(self, lines: Iterable[str]) -> Sentences:
+        split, join = self.__getitem__, b"".join
+        encoded = [
+            split(_one_space(line)) if _SPACE in line else join(map(split, line.split()))
+            for line in lines
+        ]
+        ids = np.frombuffer(self._end.join([*encoded, b""]), np.int32)
+        return Sentences(ids, np.fromiter(map(len, encoded), np.int64) // ids.itemsize + 1)

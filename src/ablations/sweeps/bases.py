@@ -1,25 +1,34 @@
 """A study's base: choosing it, checking it against the stored one, and varying it."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ablations.config import identity
 from ablations.config.changes import Change, apply_changes, read_changes
+from ablations.config.data import READING_KEYS
 from ablations.config.loading import read_config
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import find_yaml, known_names
 from ablations.data.corpora import CORPORA, fingerprint
+from ablations.data.pinning import pin
 from ablations.errors import UserError
 from ablations.records import Base, Study
 
-_CORPUS_KEYS = ("data.corpus", "data.source", "data.target", "data.test")
+# Scores can be compared only on the same dev set, counted in the same way.
+_SHARED = ("corpus", "train", "dev", "test", "source", "target", "dev_size", "tokenizer", "concat")
+_READING_KEYS = {f"data.{name}" for name in READING_KEYS}
+_CORPUS_KEYS = {f"data.{name}" for name in _SHARED} | _READING_KEYS
+
+log = logging.getLogger(__name__)
 
 
 def choose_base(
     config: str | Path | Config, overrides: Sequence[Change], study: str | None
 ) -> tuple[Study, Config]:
-    """The study and its base config, whose seed is still the config's own."""
+    """The study and its base config, with its files pinned. The seed is still the config's own."""
     if isinstance(config, Config):  # it may have been altered, unchecked, with `model_copy`
         written = apply_changes(Config(), read_changes(config.model_dump(warnings=False), "config"))
         name = _name_of(written)
@@ -28,12 +37,35 @@ def choose_base(
     for change in overrides:
         if change.key == "seed":
             raise UserError(f"{change.place}: a sweep's base has no seed; use --seeds N")
-    base = apply_changes(written, overrides)
-    if changed := identity.differences(written, base):
+    asked = apply_changes(written, overrides)
+    base = pinned(asked, overrides)
+    if changed := _changed(written, asked, base):
         name += f"-{identity.digest(changed, 6)}"
     chosen = Study(name if study is None else study)
     check_base(chosen, base)
+    if chosen.exists() and chosen.base().fingerprint != fingerprint(base.data):
+        log.warning('the data of the study "%s" has changed, so its runs are stale', chosen.name)
     return chosen, base
+
+
+def pinned(config: Config, changes: Sequence[Change] = ()) -> Config:
+    """`config` with digests in place of paths. `changes` made it, and must not come to nothing."""
+    data = pin(config.data)
+    for change in changes:
+        if change.key == "data.test" and config.data.test and not data.test:
+            raise UserError(f'{change.place}: there is no test set; name its files in "data.test"')
+        if change.key == "data.vocab_size" and config.data.vocab_size != data.vocab_size:
+            raise UserError(
+                f'{change.place}: the model in "data.subwords" has {data.vocab_size} pieces, which '
+                'decides "data.vocab_size"; set one of the two'
+            )
+    return config.model_copy(update={"data": data})
+
+
+def _changed(old: Config, new: Config, new_pinned: Config) -> dict[str, Any]:
+    """What a study's name is made from: files count by their content, not by their paths."""
+    values = new_pinned.flat()
+    return {key: values[key] for key in identity.differences(old, new) if key not in _READING_KEYS}
 
 
 def _name_of(config: Config) -> str:
@@ -42,12 +74,16 @@ def _name_of(config: Config) -> str:
         with suppress(UserError):
             if not identity.differences(read_config(name), config):
                 return name
-    return f"custom-{identity.digest(identity.differences(Config(), config), 6)}"
+    return f"custom-{identity.digest(_changed(Config(), config, pinned(config)), 6)}"
 
 
 def check_base(study: Study, base: Config) -> None:
+    """Other files are no other base: they change the fingerprint, which makes old runs stale."""
     stored = study.base().config if study.exists() else base
-    if changed := identity.differences(stored, base):
+    free = {"data.train", "data.dev"}
+    if stored.data.dev != base.data.dev:
+        free.add("data.dev_size")
+    if changed := {k: v for k, v in identity.differences(stored, base).items() if k not in free}:
         old, spell = stored.flat(), identity.spell
         keys = ", ".join(f"{k} was {spell(old[k])}, now {spell(v)}" for k, v in changed.items())
         raise UserError(
@@ -57,19 +93,28 @@ def check_base(study: Study, base: Config) -> None:
 
 
 def base_of(config: Config) -> Base:
+    config = pinned(config)
+    corpus = config.data.corpus
     return Base(
         config=config.with_seed(DEFAULTS["seed"]),
         fingerprint=fingerprint(config.data),
         recipe=identity.RECIPE,
-        synthetic=CORPORA[config.data.corpus].synthetic,
+        synthetic=corpus is not None and CORPORA[corpus].synthetic,
     )
 
 
 def variant(base: Config, changes: Sequence[Change]) -> Config:
     for change in changes:
-        if change.key in _CORPUS_KEYS and change.value != base.flat()[change.key]:
+        if change.key in _CORPUS_KEYS and _alters(base, change):
             raise UserError(
                 f'{change.place}: all variants of a study share their data, so "{change.key}" '
                 "belongs in its config; choose one with --config"
             )
-    return apply_changes(base, changes).resolved()
+    return pinned(apply_changes(base, changes), changes).resolved()
+
+
+def _alters(base: Config, change: Change) -> bool:
+    with suppress(UserError):
+        data = apply_changes(base, [change]).data
+        return data != base.data and (change.key in _READING_KEYS or pin(data) != base.data)
+    return True

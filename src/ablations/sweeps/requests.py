@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ablations.config.changes import Change
-from ablations.config.schema import Config
+from ablations.config.changes import Change, apply_changes
+from ablations.config.loading import read_config
+from ablations.config.schema import Config, DataConfig
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
-from ablations.sweeps.bases import choose_base
+from ablations.sweeps.bases import choose_base, pinned
 from ablations.sweeps.files import read_sweeps
 from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
 from ablations.sweeps.states import unfinished
@@ -52,6 +53,23 @@ def one_run(config: ConfigSource | None, overrides: Sequence[Change], study: str
         return plan_run(*choose_base(config, [], study), overrides)
 
     return _plan_or_fall_back(make_plan, config, study)
+
+
+def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig:
+    """The data that a sweep with the same arguments would train on, pinned."""
+
+    def data_of(config: str | Path) -> DataConfig:
+        return pinned(apply_changes(read_config(config), overrides), overrides).data
+
+    data = data_of(config or DEFAULT)
+    if config is None and data.corpus == "multi30k":
+        try:
+            prepare(data)
+        except DataUnavailable as error:
+            if (data := data_of(FALLBACK)).corpus != FALLBACK:
+                raise
+            log.warning("Multi30k is not available: %s\nUsing the synthetic corpus instead.", error)
+    return data
 
 
 def _plan_or_fall_back(

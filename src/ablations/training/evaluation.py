@@ -11,7 +11,7 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from ablations.config.schema import DecodeConfig
 from ablations.data.batching import Sentences, scoring_batches
-from ablations.data.prepared import HeldOut
+from ablations.data.held_out import HeldOut
 from ablations.data.subwords import Subwords
 from ablations.model.loss import token_nll
 from ablations.model.packing import Packed
@@ -32,9 +32,9 @@ def score(
     model: Transformer, held_out: HeldOut, subwords: Subwords, decode: DecodeConfig
 ) -> Scores:
     hypotheses = [subwords.decode(ids) for ids in translate(model, held_out.source, decode)]
-    bleu, nll = BLEU(), sentence_nll(model, held_out)
+    bleu, nll = BLEU(tokenize=held_out.tokenizer), sentence_nll(model, held_out)
     sentences = {
-        "bleu": bleu_statistics(hypotheses, held_out.references),
+        "bleu": bleu_statistics(hypotheses, held_out.references, held_out.tokenizer),
         "nll": nll.astype(np.float32),
         "tokens": held_out.target.lengths.astype(np.int32),
         "source_words": np.array([len(line.split()) for line in held_out.source_lines], np.int32),
@@ -47,14 +47,18 @@ def score(
     return Scores(hypotheses, metrics, sentences, str(bleu.get_signature()))
 
 
-def bleu_statistics(hypotheses: list[str], references: list[str]) -> np.ndarray:
+def bleu_statistics(
+    hypotheses: list[str], references: list[str], tokenizer: str = "13a"
+) -> np.ndarray:
     """(sentences, 10): the two lengths, then matches and totals of 1- to 4-grams."""
-    bleu = BLEU(effective_order=True)  # only quiets a warning; the counts are the same
+    # The effective order only quiets a warning; the counts are the same.
+    bleu = BLEU(tokenize=tokenizer, effective_order=True)
     scores = (bleu.sentence_score(h, [r]) for h, r in zip(hypotheses, references, strict=True))
     return np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in scores], np.int32)
 
 
 def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> list[list[int]]:
+    """One translation for each source, however long. That of a blank one is blank."""
     translations: list[list[int]] = [[] for _ in source.lengths]
     with _evaluating(model) as (device, batch_tokens):
 
@@ -64,6 +68,7 @@ def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> li
                 translations[index] = ids
 
         batches = scoring_batches(source.lengths, max(4 * batch_tokens // decode.beam, 1))
+        batches = [some for batch in batches if len(some := batch[source.lengths[batch] > 1])]
         _one_to_a_thread(
             search, batches[::-1], 1 if device.type == "cuda" else torch.get_num_threads()
         )
@@ -86,7 +91,9 @@ def sentence_nll(model: Transformer, held_out: HeldOut) -> np.ndarray:
     """Each reference's negative log-likelihood, EOS included, without label smoothing."""
     nll = np.zeros(len(held_out.references))
     with _evaluating(model) as (device, batch_tokens):
-        for indices in scoring_batches(held_out.target.lengths, batch_tokens):
+        for indices in scoring_batches(
+            held_out.target.lengths, batch_tokens, held_out.source.lengths
+        ):
             batch = Batch.of(held_out.source, held_out.target, indices)
             source, target, _ = batch.to(device)
             losses = token_nll(model(source, target), model.embedding.weight, target.ids)

@@ -1,0 +1,80 @@
+"""`ablations data`: a corpus, described."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import rich.box
+import rich.table
+
+from ablations.cli import output
+from ablations.config.changes import parse_overrides
+from ablations.config.schema import DataConfig
+from ablations.data.summary import summarise
+from ablations.sweeps import requests
+from ablations.tokens import MAX_PIECES
+
+
+def describe(config: str | None, overrides: Sequence[str], *, as_json: bool) -> None:
+    data = requests.corpus(config, parse_overrides(overrides))
+    summary = summarise(data)
+    if as_json:
+        output.show_json(summary)
+        return
+    splits = [split for split in ("train", "dev", "test") if split in summary]
+    model = f" of the model {data.subwords}" if data.subwords else ""
+    print(
+        f"{summary['corpus']}, fingerprint {summary['fingerprint']}\n"
+        f"{summary['vocab_size']:,} pieces{model}; BLEU's tokeniser is {summary['tokenizer']}\n"
+    )
+    print(*_training(summary["train"], data), sep="\n")
+    output.console().print(_lengths(summary, splits, data))
+    for split in splits[1:]:
+        print(*_held_out(split, summary[split]), sep="\n")
+
+
+def _training(train: dict[str, Any], data: DataConfig) -> list[str]:
+    reasons = {
+        "held_out": "held out for dev, or sharing a source with it",
+        "empty_side": "empty side",
+        "too_long": f"too long (data.max_length is {data.max_length})",
+        "length_ratio": f"length ratio (data.max_ratio is {data.max_ratio or 'not set'})",
+        "train_fraction": f"beyond data.train_fraction ({data.train_fraction:g})",
+    }
+    dropped = train["dropped"]
+    shown = [key for key in reasons if dropped[key] or key not in ("held_out", "train_fraction")]
+    kept = train["read"] - sum(dropped.values())
+    return [
+        f"train: {train['read']:,} pairs read, {kept:,} kept, {train['read'] - kept:,} dropped",
+        *(f"{dropped[key]:>11,}  {reasons[key]}" for key in shown),
+        f"  first {data.source}: {_quoted(train['first'][0])}",
+        f"  first {data.target}: {_quoted(train['first'][1])}",
+    ]
+
+
+def _lengths(summary: dict[str, Any], splits: list[str], data: DataConfig) -> rich.table.Table:
+    grid = rich.table.Table("set", "side", box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("pairs", "pieces", "mean", "median", "95%", "longest"):
+        grid.add_column(name, justify="right")
+    for split in splits:
+        for side, language in (("source", data.source), ("target", data.target)):
+            numbers = summary[split]["pairs"], *summary[split][side].values()
+            grid.add_row(split, language, *(f"{number:,}" for number in numbers))
+    return grid
+
+
+def _held_out(split: str, facts: dict[str, Any]) -> list[str]:
+    remarks = {
+        "blank": "blank source(s), which get a blank translation",
+        "beyond_positions": f"pair(s) of over {MAX_PIECES} pieces, which are translated whole",
+        "unknown_pieces": "piece(s) that the vocabulary lacks",
+    }
+    return [
+        f"{split}: {facts['in_train']:,} of {facts['read']:,} source sentences also occur in training",
+        *(f"  {_quoted(line)}" for line in facts["in_train_examples"]),
+        *(f"{split}: {facts[key]:,} {remark}" for key, remark in remarks.items() if facts[key]),
+    ]
+
+
+def _quoted(line: str) -> str:
+    """Short, and with no control characters for the terminal to obey."""
+    return repr(line if len(line) <= 80 else f"{line[:77]}...")

@@ -1,0 +1,54 @@
+"""Dev and test sets. They are never filtered: every line is translated and scored."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ablations.config.schema import DataConfig
+from ablations.data.batching import Sentences
+from ablations.data.languages import tokenizer_for
+from ablations.data.pairs import Pair, read_files
+from ablations.data.subwords import Subwords
+from ablations.errors import UserError
+
+MAX_SCORED_PIECES = 16_384
+"""Attention over a longer line could exhaust the memory, and only after training."""
+
+
+class HeldOut(NamedTuple):
+    source: Sentences
+    target: Sentences
+    source_lines: list[str]
+    references: list[str]
+    """As they were read, never through the vocabulary."""
+    tokenizer: str = "13a"
+    """sacreBLEU's, for the target language."""
+
+
+def held_out_of(pairs: Sequence[Pair], subwords: Subwords, data: DataConfig, name: str) -> HeldOut:
+    """The pairs, joined as `data.concat` says. `name` is for messages."""
+    groups = [pairs[n : n + data.concat] for n in range(0, len(pairs), data.concat)]
+    lines, references = (
+        [" ".join(pair[side] for pair in group if pair[side]) for group in groups]
+        for side in (0, 1)
+    )
+    source, target = (encode_lines(side, subwords, name) for side in (lines, references))
+    return HeldOut(source, target, lines, references, tokenizer_for(data))
+
+
+def read_held_out(files: Sequence[str | Path], subwords: Subwords, data: DataConfig) -> HeldOut:
+    """Another test set for a run on `data`: two aligned files, or one file of pairs."""
+    if len(files) not in (1, 2):
+        raise UserError(f"a test set is two aligned files or one file of pairs, not {len(files)}")
+    return held_out_of(list(read_files([files], data)), subwords, data, str(files[0]))
+
+
+def encode_lines(lines: Sequence[str], subwords: Subwords, name: str) -> Sentences:
+    """Lines to translate or to score."""
+    sentences = subwords.sentences(lines)
+    if lines and (longest := sentences.lengths.max()) > MAX_SCORED_PIECES:
+        raise UserError(
+            f"{name}: sentence {sentences.lengths.argmax() + 1} has {longest:,} pieces, over the "
+            f'limit of {MAX_SCORED_PIECES:,}; split it, or lower "data.concat" if that is set'
+        )
+    return sentences

@@ -1,0 +1,210 @@
+"""From paths to digests of content, and back.
+
+A study's configs hold only digests, so they say nothing of this machine and are the same wherever
+the files lie. Where each digest was last found is noted outside `results/`, and whatever is read
+from there is checked against the digest.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ablations import stored
+from ablations.config.data import FILE_KEYS, PIN, READING_KEYS, SPLITS, Parts, is_pinned
+from ablations.config.identity import digest
+from ablations.config.schema import DataConfig
+from ablations.data.download import DataUnavailable
+from ablations.data.pairs import Pair, chunks, read_files
+from ablations.data.progress import counting
+from ablations.errors import UserError
+from ablations.files import cache_folder
+
+READER = 1
+"""Goes up when a change to the code alters which pairs a file gives."""
+NEARBY = Path("runs", ".data")
+"""Notes for a worker that shares the working directory, but not the cache."""
+
+_ALWAYS_READ_BYTES = 2**20
+_CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
+
+
+class Location(stored.Stored):
+    """Files that held a digest's content, and the settings under which they did."""
+
+    parts: Parts
+    reading: dict[str, Any] = {}  # noqa: RUF012
+
+
+class Known(stored.Stored):
+    """The digest of some files in one state."""
+
+    pin: str
+
+
+def pin(data: DataConfig) -> DataConfig:
+    """`data` with digests for its paths, and without the settings that then have no effect."""
+    update: dict[str, Any] = dict.fromkeys(READING_KEYS)
+    for split in SPLITS:
+        if isinstance(parts := getattr(data, split), tuple):
+            reading = data.model_dump(include={*READING_KEYS, "source", "target"})
+            update[split] = _pin_pairs(Location(parts=parts, reading=reading), split)
+    if data.subwords and not is_pinned(data.subwords):
+        update |= _pin_subwords(data.subwords)
+    if data.train and data.test is True:
+        update["test"] = False
+    if data.corpus or data.dev:
+        update["dev_size"] = None
+    return data.model_copy(update=update)
+
+
+def read_pinned(pin: str, split: str) -> Iterator[Pair]:
+    """Raises at the end if they were not the pinned pairs, so keep nothing until then."""
+    location, found = _locate(pin, split), _Digest()
+    for chunk in chunks(_read(location)):
+        found.add(chunk)
+        yield from chunk
+    if found.pin != pin:
+        raise _changed(location, split)
+
+
+def read_pinned_subwords(pin: str) -> bytes:
+    location = _locate(pin, "subwords")
+    model = Path(location.parts[0][0]).read_bytes()
+    if _pin_of(model) != pin:
+        raise _changed(location, "subwords")
+    return model
+
+
+def note_nearby(data: DataConfig) -> None:
+    """Paths below the working directory are noted as relative, so it can be moved as a whole."""
+
+    def shortened(name: str) -> str:
+        path, here = Path(name), Path.cwd()
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+    for pin in filter(is_pinned, (getattr(data, key) for key in FILE_KEYS)):
+        if location := _first_sound([_note(cache_folder() / "files", pin)]):
+            parts = tuple(tuple(map(shortened, part)) for part in location.parts)
+            _keep(_note(NEARBY, pin), location.model_copy(update={"parts": parts}))
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self._sides = hashlib.sha256(), hashlib.sha256()
+
+    def add(self, pairs: list[Pair]) -> None:
+        for side, lines in zip(self._sides, zip(*pairs, strict=True), strict=True):
+            side.update("\n".join([*lines, ""]).encode())
+
+    @property
+    def pin(self) -> str:
+        return _pin_of(b"".join(side.digest() for side in self._sides))
+
+
+def _pin_of(content: bytes) -> str:
+    return PIN + hashlib.sha256(content).hexdigest()[:16]
+
+
+def _read(location: Location) -> Iterator[Pair]:
+    return read_files(location.parts, DataConfig.model_validate(location.reading))
+
+
+def _pin_pairs(location: Location, split: str) -> str:
+    """Large files are read again only if their size, inode, or either time stamp has changed."""
+    began, states = time.time_ns(), _states(location, split)
+    memo = (
+        cache_folder()
+        / "files"
+        / f"state-{digest([READER, location.model_dump(), states], 32)}.json"
+    )
+    known = _read_note(memo, Known)
+    if known is None:
+        found = _Digest()
+        for chunk in counting(chunks(_read(location)), f"Checking data.{split}"):
+            found.add(chunk)
+        if _states(location, split) != states:
+            raise UserError(f'the files of "data.{split}" are being written; wait until that ends')
+        known = Known(pin=found.pin)
+        # A file written a moment ago could change again and keep its time stamps.
+        is_settled = all(began - max(state[2:]) > _CLOCK_TICK_SECONDS * 10**9 for state in states)
+        if is_settled and sum(state[0] for state in states) > _ALWAYS_READ_BYTES:
+            _keep(memo, known)
+    _keep(_note(cache_folder() / "files", known.pin), location)
+    return known.pin
+
+
+def _pin_subwords(name: str) -> dict[str, Any]:
+    from ablations.data.subwords import Subwords
+
+    location = Location(parts=((name,),))
+    _states(location, "subwords")
+    model = Path(name).read_bytes()
+    try:
+        size = len(Subwords(model))
+    except (RuntimeError, OSError, ValueError):
+        size = 0
+    if size < 8:
+        raise UserError(f'{name} is no SentencePiece model; give "data.subwords" a .model file')
+    _keep(_note(cache_folder() / "files", _pin_of(model)), location)
+    return {"subwords": _pin_of(model), "vocab_size": size}
+
+
+def _states(location: Location, key: str) -> list[tuple[int, int, int, int]]:
+    states = []
+    for path in (Path(name) for part in location.parts for name in part):
+        if not path.is_file():
+            problem = "is not a regular file" if path.exists() else "does not exist"
+            raise UserError(
+                f'{path} {problem}; mend "data.{key}", whose paths start from the folder of the '
+                "file that sets it"
+            )
+        stat = path.stat()
+        states.append((stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns))
+    return states
+
+
+def _locate(pin: str, key: str) -> Location:
+    """Of two notes, the later is the likelier to be right."""
+    notes = [note for f in (cache_folder() / "files", NEARBY) if (note := _note(f, pin)).exists()]
+    location = _first_sound(sorted(notes, key=lambda note: -note.stat().st_mtime_ns))
+    if location is None:
+        raise DataUnavailable(
+            f'the files of "data.{key}" ({pin}) are not known here; '
+            "run `ablations data --config CONFIG` with a config that names them"
+        )
+    return location
+
+
+def _changed(location: Location, key: str) -> DataUnavailable:
+    names = ", ".join(name for part in location.parts for name in part)
+    return DataUnavailable(
+        f'"data.{key}" has changed since its runs were planned ({names}); '
+        "restore it, or sweep again to train on it as it is now"
+    )
+
+
+def _first_sound(notes: Iterable[Path]) -> Location | None:
+    for note in notes:
+        location = _read_note(note, Location)
+        if location and all(Path(name).is_file() for part in location.parts for name in part):
+            return location
+    return None
+
+
+def _note(folder: Path, pin: str) -> Path:
+    return folder / f"{pin.removeprefix(PIN)}.json"
+
+
+def _read_note(path: Path, kind: type[stored.S]) -> stored.S | None:
+    with suppress(OSError, UserError):
+        return stored.read(path, kind)
+    return None
+
+
+def _keep(path: Path, note: stored.Stored) -> None:
+    with suppress(OSError):  # planning works without a cache
+        if _read_note(path, type(note)) != note:
+            stored.write(path, note)
