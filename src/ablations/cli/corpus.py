@@ -69,7 +69,7 @@ def _held_out(split: str, facts: dict[str, Any]) -> list[str]:
         "unknown_pieces": "piece(s) that the vocabulary lacks",
     }
     return [
-        f"{split}: {facts['in_train']:,} of {facts['read']:,} source sentences also occur in training",
+        f"{split}: {facts['in_train']:,} of {facts['read']:,} sources also occur in training",
         *(f"  {_quoted(line)}" for line in facts["in_train_examples"]),
         *(f"{split}: {facts[key]:,} {remark}" for key, remark in remarks.items() if facts[key]),
     ]
