@@ -1,0 +1,104 @@
+"""`complexity.json`: the raw measurements behind Table 1, and the hardware that gave them.
+
+A `layer` is a value of `model.encoder_layer`, `restricted`, or `scores`: self-attention that holds
+its n×n scores. A `width` is the layer's r or k, if it has one.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ablations import stored
+from ablations.records import RESULTS, Study
+
+DEFAULT = "complexity"
+"""The folder under `results/` for measurements that belong to no study."""
+_FILE = "complexity.json"
+
+
+class Count(BaseModel):
+    """One forward pass over one sentence."""
+
+    layer: str
+    series: Literal["n", "d", "width", "crossover"]
+    """What is being varied."""
+    n: int
+    d: int
+    width: int | None
+    mixing: int
+    """Operations in the mixing alone."""
+    whole: int
+    """With the projections and the feed-forward block."""
+    depth: int
+    """Of the whole layer's graph."""
+
+
+class PathLength(BaseModel):
+    layer: str
+    series: Literal["n", "width"]
+    n: int
+    width: int | None
+    hops: list[int]
+    """Layers, or a recurrence's steps, in each trial."""
+
+
+class Cost(BaseModel):
+    """Seconds in each repeat, and the most bytes held beyond the inputs and weights."""
+
+    forward: list[float]
+    backward: list[float]
+    forward_bytes: int | None
+    peak_bytes: int | None
+
+
+class Timing(BaseModel):
+    """The mixing alone, on one sentence."""
+
+    layer: str
+    series: Literal["n", "crossover"]
+    n: int
+    d: int
+    cost: Cost | None
+    """None if it does not fit in memory."""
+
+
+class Machine(BaseModel):
+    name: str
+    threads: int
+    memory_bytes: int
+    """What a measurement was allowed."""
+    torch: str
+
+
+class Measurements(stored.Stored):
+    machine: Machine
+    finished: str
+    heads: int
+    counts: list[Count]
+    paths: list[PathLength]
+    timings: list[Timing]
+
+
+def folder_of(study: str | None) -> Path:
+    return Study(DEFAULT if study is None else study).results
+
+
+def folders() -> list[Path]:
+    """Those that hold measurements."""
+    return sorted(path.parent for path in RESULTS.glob(f"*/{_FILE}"))
+
+
+def save(folder: Path, measurements: Measurements) -> None:
+    stored.write(folder / _FILE, measurements)
+
+
+def load(folder: Path) -> Measurements | None:
+    try:
+        return stored.read(folder / _FILE, Measurements)
+    except FileNotFoundError:
+        return None
+    except stored.Damaged:
+        raise stored.Damaged(
+            f"{folder / _FILE} is damaged; restore it, or run `ablations complexity` again"
+        ) from None

@@ -1,0 +1,50 @@
+"""Table 1 and its plots, from stored measurements alone."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ablations import measurements
+from ablations.errors import UserError
+from ablations.reports.figures import Plot, save_plot
+from ablations.reports.render import Table, save
+from ablations.reports.table1 import plots, tables
+from ablations.reports.table1.scores import scores_in
+
+
+def build(folder: Path) -> tuple[dict[str, Table], list[Plot]] | None:
+    """The tables by file stem, and the plots. None if `folder` holds no measurements."""
+    if (found := measurements.load(folder)) is None:
+        return None
+    by_stem = {
+        "table1": tables.orders(found, scores_in(folder)),
+        "table1-cost": tables.costs(found),
+        "table1-crossover": tables.crossovers(found),
+    }
+    return by_stem, plots.all_of(found)
+
+
+def write(folder: Path) -> dict[str, Table]:
+    by_stem, drawings = _built(folder)
+    for stem, table in by_stem.items():
+        save(table, folder, stem)
+    for plot in drawings:
+        save_plot(plot, folder / "plots")
+    return by_stem
+
+
+def frame(study: str | None = None) -> pd.DataFrame:
+    """The columns of `table1.csv`: of a study, or else of `results/complexity/`."""
+    folder, others = measurements.folder_of(study), measurements.folders()
+    if study is None and len(others) == 1:
+        (folder,) = others
+    return _built(folder)[0]["table1"].frame
+
+
+def _built(folder: Path) -> tuple[dict[str, Table], list[Plot]]:
+    if built := build(folder):
+        return built
+    option = "" if folder.name == measurements.DEFAULT else " with this --study"
+    others = ", ".join(other.name for other in measurements.folders())
+    instead = f", or choose from {others}" if others else ""
+    raise UserError(f"{folder} has no measurements; run `ablations complexity`{option}{instead}")

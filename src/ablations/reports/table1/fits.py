@@ -1,0 +1,167 @@
+"""From raw measurements to exponents, path classes and crossover lengths."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ablations.measurements import Cost, Count, Measurements, PathLength, Timing
+from ablations.reports.table1.stated import STATED, TOLERANCE, Stated
+
+TIMED_POINTS = 4
+"""Timed exponents are fitted to this many of the longest lengths; overhead rules short ones."""
+
+Point = TypeVar("Point", Count, PathLength, Timing)
+
+
+def series(points: Iterable[Point], layer: str, name: str) -> list[Point]:
+    return [point for point in points if (point.layer, point.series) == (layer, name)]
+
+
+def exponent(points: Iterable[tuple[Any, Any]]) -> float | None:
+    """The least-squares slope on log-log axes. None without two points."""
+    logs = [(math.log(x), math.log(y)) for x, y in points if x and y]
+    if len({x for x, _ in logs}) < 2:
+        return None
+    xs, ys = zip(*logs, strict=True)
+    return round(statistics.linear_regression(xs, ys).slope, 4) + 0.0
+
+
+def seconds(cost: Cost) -> list[float]:
+    """Forward and backward together, in each repeat."""
+    return [there + back for there, back in zip(cost.forward, cost.backward, strict=True)]
+
+
+def costs_of(found: Measurements, layer: str) -> list[tuple[int, Cost]]:
+    """At each length that fitted in memory."""
+    return [(each.n, each.cost) for each in series(found.timings, layer, "n") if each.cost]
+
+
+def timed_exponents(found: Measurements, layer: str) -> dict[str, float | None]:
+    costs = costs_of(found, layer)[-TIMED_POINTS:]
+    return {
+        "time_exp_n": exponent((n, statistics.median(seconds(cost))) for n, cost in costs),
+        "memory_exp_n": exponent((n, cost.peak_bytes) for n, cost in costs),
+    }
+
+
+def path_class(
+    by_n: Sequence[tuple[int, float]], wider: float | None = None, width: str | None = None
+) -> str:
+    """From (n, path length), and the last length's path at twice the r or k named `width`."""
+    hops, slope = [each for _, each in by_n], exponent(by_n) or 0.0
+    if max(hops) - min(hops) <= 1:
+        return "1"
+    if slope < 0.4:
+        return "log n"
+    if slope < 1 - TOLERANCE:
+        return "√n"
+    return f"n/{width}" if wider and wider < 0.6 * hops[-1] else "n"
+
+
+def row(found: Measurements, layer: str) -> dict[str, Any]:
+    """One layer's line of `table1.csv`."""
+    stated = STATED[layer]
+    by_n, by_d, by_width = (series(found.counts, layer, name) for name in ("n", "d", "width"))
+    paths = [(path.n, statistics.fmean(path.hops)) for path in series(found.paths, layer, "n")]
+    wider = [statistics.fmean(path.hops) for path in series(found.paths, layer, "width")]
+    in_width = exponent((c.width, c.mixing) for c in by_width)
+    line: dict[str, Any] = {
+        "layer": layer,
+        "stated_by": "paper" if stated.in_paper else "definition",
+        "stated_flops": f"O({stated.operations})",
+        "stated_sequential": f"O({stated.sequential})",
+        "stated_path": f"O({stated.path})",
+        "flops_exp_n": exponent((c.n, c.mixing) for c in by_n),
+        "flops_exp_d": exponent((c.d, c.mixing) for c in by_d),
+        "flops_exp_r": in_width if stated.width == "r" else None,
+        "flops_exp_k": in_width if stated.width == "k" else None,
+        "whole_exp_n": exponent((c.n, c.whole) for c in by_n),
+        "whole_exp_d": exponent((c.d, c.whole) for c in by_d),
+        "whole_exp_width": exponent((c.width, c.whole) for c in by_width),
+        "sequential_exp_n": exponent((c.n, c.depth) for c in by_n),
+        "sequential_depth": by_n[-1].depth,
+        "path_exp_n": exponent(paths),
+        "path_length": round(paths[-1][1], 2),
+        "path_class": path_class(paths, next(iter(wider), None), stated.width),
+        **timed_exponents(found, layer),
+    }
+    scores = timed_exponents(found, "scores" if layer == "attention" else "")
+    line |= {f"scores_{name}": value for name, value in scores.items()}
+    counted = [(line["flops_exp_n"], stated.n), (line["flops_exp_d"], stated.d)]
+    return line | {
+        "flops_agrees": _near(*counted, *([(in_width, 1)] if stated.width else [])),
+        "whole_agrees": _is_mixing_plus_projections([*by_n, *by_d, *by_width], stated),
+        "sequential_agrees": _near((line["sequential_exp_n"], int(stated.sequential == "n"))),
+        "path_agrees": line["path_class"] == stated.path,
+        "time_agrees": _near((line["time_exp_n"], stated.n)),
+        "memory_agrees": _near((line["memory_exp_n"], stated.memory_n)),
+    }
+
+
+def _near(*pairs: tuple[float | None, float]) -> bool | None:
+    errors = [abs(ours - stated) for ours, stated in pairs if ours is not None]
+    return round(max(errors), 4) <= TOLERANCE if len(errors) == len(pairs) else None
+
+
+def _is_mixing_plus_projections(counts: Sequence[Count], stated: Stated) -> bool:
+    """Whether a·(the stated order) + b·n·d² is within 5% of each count, for some a, b ≥ 0."""
+    terms = np.array(
+        [
+            [(c.width or 1) * c.n**stated.n * c.d**stated.d / c.whole, c.n * c.d**2 / c.whole]
+            for c in counts
+        ]
+    )
+    factors = np.linalg.lstsq(terms, np.ones(len(terms)), rcond=1e-9)[0].clip(min=0)
+    return bool(np.abs(terms @ factors - 1).max() <= 0.05)
+
+
+class Crossover(NamedTuple):
+    """Attention's cost over recurrence's, against n, and where that passes 1 for good."""
+
+    ratios: list[tuple[int, float]]
+
+    @property
+    def n(self) -> float | None:
+        """Interpolated linearly, as the ratio grows with n. None if it lies outside the lengths."""
+        for (a, low), (b, high) in reversed(list(itertools.pairwise(self.ratios))):
+            if high <= 1:
+                break
+            if low <= 1:
+                return round(a + (b - a) * (1 - low) / (high - low), 1)
+        return None
+
+    @property
+    def above(self) -> int | None:
+        """The longest length tried, if attention is still the cheaper there."""
+        return self.ratios[-1][0] if self.ratios and self.ratios[-1][1] <= 1 else None
+
+    @property
+    def below(self) -> int | None:
+        """The shortest length tried, if attention is the dearer throughout."""
+        dearer = self.ratios and all(ratio > 1 for _, ratio in self.ratios)
+        return self.ratios[0][0] if dearer else None
+
+
+def crossovers(found: Measurements) -> dict[int, dict[str, Crossover]]:
+    """For each d: by the count of the mixing, by that of the whole layer, and by the clock."""
+    rivals = "attention", "lstm"
+    counted = list(zip(*(series(found.counts, x, "crossover") for x in rivals), strict=True))
+    timed = list(zip(*(series(found.timings, x, "crossover") for x in rivals), strict=True))
+    return {
+        d: {
+            "count": Crossover([(a.n, a.mixing / b.mixing) for a, b in counted if a.d == d]),
+            "whole": Crossover([(a.n, a.whole / b.whole) for a, b in counted if a.d == d]),
+            "clock": Crossover(
+                [
+                    (a.n, statistics.median(seconds(a.cost)) / statistics.median(seconds(b.cost)))
+                    for a, b in timed
+                    if a.d == d and a.cost and b.cost
+                ]
+            ),
+        }
+        for d in sorted({a.d for a, _ in counted})
+    }

@@ -1,0 +1,32 @@
+"""The BLEU that a study has found for each layer type, to stand beside its cost."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from ablations.records import Study
+from ablations.reports.table1.stated import STATED
+from ablations.reports.table3 import build_table
+
+
+class Score(NamedTuple):
+    bleu: float
+    sd: float | None
+    note: str | None
+
+
+def scores_in(folder: Path) -> dict[str, Score]:
+    """Table 3's own figures for the variants that change the layer type alone."""
+    study = Study(folder.name)
+    if not study.exists() or not study.records():
+        return {}
+    own = study.base().config.model.encoder_layer
+    layers = {"base" if layer == own else f"encoder_layer={layer}": layer for layer in STATED}
+    return {
+        layers[row["variant"]]: Score(
+            *(None if pd.isna(row[name]) else row[name] for name in ("bleu", "bleu_sd", "note"))
+        )
+        for row in build_table(study).frame.dropna(subset="bleu").to_dict("records")
+        if row["variant"] in layers
+    }
