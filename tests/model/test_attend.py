@@ -6,8 +6,16 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from models import assert_near, value_and_gradients
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.model.attend import Reach, attend, attend_explicit, attend_fused, attend_in_c
+from ablations.model.attend import (
+    Reach,
+    attend,
+    attend_banded,
+    attend_explicit,
+    attend_fused,
+    attend_in_c,
+)
 from ablations.model.packing import Layout
 
 
@@ -61,6 +69,44 @@ def test_each_form_equals_the_definition(request, form, dtype, lengths, sizes, k
     else:
         reach = Reach.of(window, causal=kind == "decoder")
         check(form, dtype, q_lengths, q_lengths, *sizes, reach)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=4),
+    sizes=st.tuples(st.sampled_from([1, 3]), *[st.sampled_from([1, 5, 16])] * 2),
+    window=st.integers(1, 80),
+    causal=st.booleans(),
+    fused=st.booleans(),
+)
+def test_the_banded_form_equals_the_masked_one(dtype, lengths, sizes, window, causal, fused):
+    def banded(q, kv, layout, _, heads, reach):
+        return attend_banded(q, kv, layout, heads, reach, fused=fused)
+
+    check(banded, dtype, lengths, lengths, *sizes, Reach.of(window, causal=causal))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_window_needs_no_tensor_that_grows_faster_than_the_input(causal):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+            out = operation(*args, **(kwargs or {}))
+            self.size = max(self.size, out.numel() if torch.is_tensor(out) else 0)
+            return out
+
+    def largest(n):
+        layout, reach = Layout.of([n]), Reach.of(9, causal=causal)
+        with Largest() as mode:
+            value_and_gradients(
+                lambda q, kv: attend(q, kv, layout, layout, 2, reach),
+                torch.randn(n, 8),
+                torch.randn(n, 16),
+            )
+        return mode.size
+
+    assert largest(2048) == 4 * largest(512)
 
 
 @pytest.mark.parametrize("longest", [128, 129])

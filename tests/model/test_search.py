@@ -16,6 +16,8 @@ VARIANTS = [
     {"norm": "pre", "d_k": 3, "d_v": 19},
     {"positions": "learned"},
     {"positions": "none", "heads": 1},
+    {"positions": "rotary", "window": 5, "window_in": "decoder", "encoder_layer": "reformer"},
+    {"positions": "rotary", "d_k": 5, "attention_dropout": 0.5},
 ]
 
 
@@ -66,6 +68,16 @@ def test_cached_decoding_equals_uncached(either_path, changes):
         ours = model.logits(decoder.step(torch.tensor(parents), ids)).log_softmax(-1)
         torch.testing.assert_close(ours, torch.stack(right), atol=1e-4, rtol=0)
     assert decoder.cache.rows.shape[1] <= changes.get("window", 24)
+
+
+@torch.no_grad()
+def test_a_window_bounds_the_cache_however_long_the_output():
+    decoder, sizes = CachedDecoder(small_model(layers=1, window=5), pack(sentences(4))), []
+    decoder.step(torch.tensor([0]), torch.tensor([BOS]))
+    for step in range(200):
+        decoder.step(torch.tensor([0, min(step, 1)]), torch.tensor([7, 8]))
+        sizes.append(len(decoder.cache.tables[0]))
+    assert max(sizes) == max(sizes[:30]) <= 2 * (2 * 5 + 16)
 
 
 @pytest.mark.parametrize("changes", VARIANTS[::2])

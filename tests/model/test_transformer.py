@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from ablations.config.model import LAYER_KEYS
+from ablations.model.attend import Reach
 from ablations.model.loss import smoothed_loss
 from ablations.model.transformer import count_parameters, sinusoids
 from ablations.tokens import BOS, MAX_PIECES, PAD
@@ -148,3 +150,53 @@ def test_dropout_acts_in_training_alone(either_path):
 def test_parameters_are_counted_without_building_them():
     model = small_model(positions="learned", norm="pre", d_k=2)
     assert count_parameters(model.config, VOCAB) == sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.parametrize("place", ["encoder", "decoder"])
+def test_a_window_may_restrict_one_stack_alone(place):
+    model, (row, other) = small_model(layers=1, window=3, window_in=place), sentences(9, 4)
+    encoder = influences(lambda row: model.encode(pack([row])), row)
+    decoder = influences(lambda row: model(pack([other]), pack([row])), row)
+    assert (encoder[-1, 0], decoder[-1, 0]) == (place != "encoder", place != "decoder")
+
+
+def test_rotary_positions_act_in_self_attention_alone():
+    rotary, plain = small_model(positions="rotary"), small_model(positions="none")
+    plain.load_state_dict(rotary.state_dict())
+    long, short = pack(sentences(9)), pack(sentences(1))
+    assert not torch.allclose(rotary(long, short), plain(long, short), atol=1e-3)
+    assert not torch.allclose(rotary(short, long), plain(short, long), atol=1e-3)
+    for model in (rotary, plain):  # with a window of 1, only cross-attention has a choice
+        for layer in (*model.encoder, *model.decoder):
+            layer.self_attention.reach = Reach(0, 0)
+    torch.testing.assert_close(rotary(long, long), plain(long, long))
+
+
+@pytest.mark.parametrize("length", [6, 130])
+@pytest.mark.parametrize("name", ["encoder.0.self", "decoder.0.self", "decoder.0.cross"])
+def test_attention_dropout_acts_in_each_attention_in_training_alone(name, length):
+    model = small_model(layers=1, dropout=0, attention_dropout=0.3)
+    rows = pack(sentences(length, 3))
+    assert torch.equal(model(rows, rows), model(rows, rows))
+    model.get_submodule(f"{name}_attention").train()
+    assert not torch.equal(model(rows, rows), model(rows, rows))
+
+
+@pytest.mark.parametrize("lengths", [[1], [5, 19, 2]])
+@pytest.mark.parametrize("kind", LAYER_KEYS)
+def test_every_weight_of_every_layer_type_gets_a_gradient_in_bf16(kind, lengths):
+    """DDP waits for each. The step must also repeat from the generator and the state alone."""
+    changes = {"encoder_layer": kind, "positions": "rotary", "attention_dropout": 0.1}
+    model, resumed, rows = small_model(**changes), small_model(**changes), sentences(*lengths)
+    resumed.load_state_dict(model.state_dict())
+    steps = []
+    for each in (model, resumed):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = our_loss(each.train(), rows, rows, multiple=64)
+        steps.append(loss_and_gradients(each, loss))
+    assert all(x.isfinite().all() and torch.equal(x, y) for x, y in zip(*steps, strict=True))
+    assert count_parameters(model.config, VOCAB) == sum(p.numel() for p in model.parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = our_loss(model.eval(), rows, rows, multiple=64)
+    assert_near([rough], [our_loss(model, rows, rows)], 2e-2)

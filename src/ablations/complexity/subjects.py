@@ -27,7 +27,7 @@ WIDTHS = {
     "conv": _KERNEL,
     "conv_dilated": _KERNEL,
     "linformer": Width("rank", 64, (16, 32, 128), 8),
-    "reformer": Width("chunk", 32, (16, 64, 128), 4),
+    "reformer": Width("chunk", 32, (16, 64, 128), 2),
     "longformer": Width("span", *_WINDOWS, 9),
 }
 

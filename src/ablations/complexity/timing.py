@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -65,8 +66,9 @@ def peak_bytes(
         backward(out)
         return in_forward, torch.cuda.max_memory_allocated(device) - before
     with profile(profile_memory=True) as profiler:
-        out = forward()
-        with record_function("turning back"):
+        with _allocations_alone():
+            out = forward()
+        with record_function("turning back"), _allocations_alone():
             backward(out)
         del out
     events = profiler.kineto_results.events()
@@ -75,3 +77,13 @@ def peak_bytes(
     changes.sort(key=lambda change: change[0])
     held = [0, *itertools.accumulate(size for _, size in changes)]
     return max(held[: 1 + sum(moment < turn for moment, _ in changes)]), max(held)
+
+
+@contextmanager
+def _allocations_alone() -> Iterator[None]:
+    """To record each operation too would take ten times as long as a GRU does to run."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)

@@ -95,7 +95,8 @@ def _crossover(found: Measurements, figure: "Figure") -> None:
         _log_log(axes, title, "n / d", "attention / LSTM" if axes is count else "")
         axes.axhline(1, color=GREY, linewidth=1)
         axes.axvline(1, color=GREY, linewidth=1, linestyle=":", label="the paper's n = d")
-    count.legend(loc="upper left")
+    count.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
+    figure.legend(handles=count.get_legend_handles_labels()[0], loc="outside right center")
 
 
 def _style(layer: str) -> dict[str, Any]:

@@ -59,18 +59,18 @@ def _readable(line: Mapping[str, Any]) -> dict[str, str]:
     return {
         "layer": line["layer"],
         "per layer": line["stated_flops"],
-        "ops in n": number("flops_exp_n"),
-        "ops in d": number("flops_exp_d"),
-        "ops in r,k": number("flops_exp_r", "flops_exp_k"),
+        "mixing in n": number("flops_exp_n"),
+        "mixing in d": number("flops_exp_d"),
+        "mixing in r,k": number("flops_exp_r", "flops_exp_k"),
         "whole in n": number("whole_exp_n"),
         "whole in d": number("whole_exp_d"),
-        "time in n": number("time_exp_n"),
-        "memory in n": number("memory_exp_n"),
         "sequential": line["stated_sequential"],
         "depth in n": number("sequential_exp_n"),
         "max path": line["stated_path"],
         "path in n": number("path_exp_n"),
         "path class": line["path_class"],
+        "wall-clock in n": number("time_exp_n"),
+        "memory in n": number("memory_exp_n"),
         "agrees": f"but for {', '.join(against)}" if against else "yes",
         "BLEU": cell("{:.2f}", line["bleu"]) + cell(" ± {:.2f}", line["bleu_sd"]),
     }
@@ -85,9 +85,9 @@ def _method(found: Measurements, attention: Mapping[str, Any], *, with_scores: b
         f"follow from the definitions. An exponent agrees within {TOLERANCE}. The stated order "
         "of memory is n, and n·√n for sparse.",
         f"Operations are counted for n = {_span([c.n for c in by_n])} at d = {by_n[0].d}, and for "
-        f"d = {_span([c.d for c in by_d])} at n = {by_d[0].n}: ops in the mixing alone, as in the "
-        "paper; whole with projections and feed-forward, which add O(n·d²). Depth is that of the "
-        f"executed graph. Paths are for n = {_span([path.n for path in paths])}.",
+        f"d = {_span([c.d for c in by_d])} at n = {by_d[0].n}: in the mixing alone, as the paper "
+        "does, and in the whole layer, whose projections and feed-forward add O(n·d²). Depth is "
+        f"that of the executed graph. Paths are for n = {_span([path.n for path in paths])}.",
         f"Time and memory are of the mixing, forward and backward, on {_machine(found)}."
         + cell(" With its n×n scores held, attention's exponents are {:.2f} and {:.2f}.", *scores),
     ]

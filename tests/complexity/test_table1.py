@@ -1,0 +1,154 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from ablations import UserError, measurements
+from ablations.complexity.measuring import Sizes, counts_of, paths_of
+from ablations.complexity.subjects import LAYERS
+from ablations.measurements import Cost, Machine, Measurements, Timing
+from ablations.reports import table1
+from ablations.reports.table1 import fits
+from ablations.reports.table1.stated import STATED
+
+PAPER = {
+    "attention": ({"n": 2, "d": 1}, 0, "1"),
+    "lstm": ({"n": 1, "d": 2}, 1, "n"),
+    "conv_dilated": ({"n": 1, "d": 2, "k": 1}, 0, "log n"),
+    "restricted": ({"n": 1, "d": 1, "r": 1}, 0, "n/r"),
+}
+
+
+def assert_matches_the_paper(frame):
+    rows = frame.set_index("layer")
+    assert set(rows.index) == set(LAYERS)
+    for layer, (exponents, sequential, path) in PAPER.items():
+        row = rows.loc[layer]
+        counted = {x: row[f"flops_exp_{x}"] for x in "ndrk" if pd.notna(row[f"flops_exp_{x}"])}
+        assert counted == pytest.approx(exponents, abs=0.15)
+        assert row.sequential_exp_n == pytest.approx(sequential, abs=0.15)
+        assert row.path_class == path
+    assert rows[["flops_agrees", "whole_agrees", "sequential_agrees"]].all(axis=None)
+
+
+@pytest.fixture(scope="module")
+def found():
+    """Real counts and paths at small sizes, and made-up timings that grow as n²."""
+    sizes = Sizes(d=16, counted_n=(128, 256), counted_d=(16, 32), path_n=(16, 32, 64))
+
+    def timing(layer, n):
+        cost = Cost(forward=[n * n * 1e-9], backward=[n * n * 2e-9], forward_bytes=n, peak_bytes=n)
+        too_big = layer == "gru" or (layer == "scores" and n > 512)
+        return Timing(layer=layer, series="n", n=n, d=16, cost=None if too_big else cost)
+
+    return Measurements(
+        machine=Machine(name="A_&_B", threads=2, memory_bytes=10**9, torch="2"),
+        finished="",
+        heads=4,
+        counts=[count for layer in LAYERS for count in counts_of(layer, sizes)],
+        paths=[path for layer in LAYERS for path in paths_of(layer, sizes)],
+        timings=[timing(layer, n) for layer in (*LAYERS, "scores") for n in (256, 512, 1024)],
+    )
+
+
+@pytest.fixture
+def folder(found, workdir):
+    measurements.save(measurements.folder_of(None), found)
+    return Path("results/complexity")
+
+
+def test_counted_orders_match_the_paper_and_the_efficient_layers_skip_the_work(folder):
+    frame = table1.frame()
+    assert_matches_the_paper(frame)
+    in_n = frame.set_index("layer").flops_exp_n
+    assert in_n[["linformer", "reformer", "longformer"]].max() < 1.1
+    assert in_n["sparse"] < 1.6
+
+
+def test_disagreements_and_sizes_that_do_not_fit_are_shown(folder):
+    tables, _ = table1.build(folder)
+    main, cost = tables["table1"], tables["table1-cost"]
+    agrees = {row[0]: row[main.header.index("agrees")] for row in main.rows}
+    assert (agrees["attention"], agrees["lstm"]) == ("yes", "but for time")
+    assert agrees["gru"] == "but for time unknown, memory unknown"
+    assert pd.isna(main.frame.set_index("layer").time_exp_n["gru"])
+    assert main.warnings == [
+        "Does not fit in 1 GB: gru from n = 256; attention, n×n scores from n = 1,024."
+    ]
+    assert ["gru", "256", "does not fit", "does not fit", "", ""] in cost.rows
+    assert cost.frame.query("layer == 'scores'").fits.tolist() == [True, True, False]
+
+
+def test_a_wrong_order_does_not_agree(found, monkeypatch):
+    monkeypatch.setitem(STATED, "attention", STATED["lstm"])
+    row = fits.row(found, "attention")
+    assert not any(row[f"{x}_agrees"] for x in ("flops", "whole", "sequential", "path", "time"))
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [
+        ([0.5, 0.75, 1.25], (48, None, None)),
+        ([1.5, 0.5, 1.5], (48, None, None)),
+        ([0.5, 1.5, 0.9], (None, 64, None)),
+        ([1.1, 1.2, 1.3], (None, None, 16)),
+        ([], (None, None, None)),
+    ],
+)
+def test_a_crossover_is_the_last_crossing_or_a_bound(ratios, expected):
+    crossover = fits.Crossover(list(zip([16, 32, 64], ratios, strict=False)))
+    assert (crossover.n, crossover.above, crossover.below) == expected
+
+
+def test_missing_damaged_and_newer_measurements_say_what_to_do(folder):
+    with pytest.raises(UserError, match=r"run `ablations complexity`.*choose from complexity"):
+        table1.frame("other")
+    (folder / "complexity.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="later release"):
+        table1.frame()
+    (folder / "complexity.json").write_text('{"format": 1')
+    with pytest.raises(UserError, match="damaged; restore it, or run `ablations complexity`"):
+        table1.frame()
+
+
+def ablations(*arguments):
+    command = [sys.executable, "-m", "ablations", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+def test_the_command_measures_and_its_files_are_rebuilt_without_torch(workdir):
+    done = ablations("complexity", "--study", "mine", "--longest", "512", "--repeats", "1")
+    assert done.returncode == 0, done.stderr
+    assert max(map(len, done.stdout.splitlines())) <= 100
+    folder = Path("results/mine")
+    frame = pd.read_csv(folder / "table1.csv")
+    assert_matches_the_paper(frame)
+    assert frame.path_agrees.all()
+    assert frame[["time_exp_n", "memory_exp_n"]].notna().all(axis=None)
+    crossover = pd.read_csv(folder / "table1-crossover.csv")
+    assert crossover.count_n.tolist() == (3 * crossover.d).tolist()
+    assert crossover.whole_n.tolist() == (1.5 * crossover.d).tolist()
+
+    written = {path: path.read_bytes() for path in folder.rglob("table1*")}
+    assert len(written) == 3 * 3 + 3 * 2
+    for path in written:
+        path.unlink()
+    rebuild = (
+        "import sys, pathlib; from ablations.reports import table1; "
+        "table1.write(pathlib.Path('results/mine')); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", rebuild], check=True)
+    assert {path: path.read_bytes() for path in written} == written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", [("--study", "a/b"), ("--memory", "0"), ("--longest", "100")])
+def test_a_bad_option_is_refused_before_anything_is_measured(workdir, option):
+    done = ablations("complexity", *option)
+    assert done.returncode == 2
+    assert option[1] in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not Path("results").exists()
