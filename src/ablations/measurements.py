@@ -10,11 +10,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ablations import stored
-from ablations.records import RESULTS, Study
 
-DEFAULT = "complexity"
-"""The folder under `results/` for measurements that belong to no study."""
-_FILE = "complexity.json"
+FILE = "complexity.json"
 
 
 class Count(BaseModel):
@@ -80,25 +77,16 @@ class Measurements(stored.Stored):
     timings: list[Timing]
 
 
-def folder_of(study: str | None) -> Path:
-    return Study(DEFAULT if study is None else study).results
-
-
-def folders() -> list[Path]:
-    """Those that hold measurements."""
-    return sorted(path.parent for path in RESULTS.glob(f"*/{_FILE}"))
-
-
 def save(folder: Path, measurements: Measurements) -> None:
-    stored.write(folder / _FILE, measurements)
+    stored.write(folder / FILE, measurements)
 
 
 def load(folder: Path) -> Measurements | None:
     try:
-        return stored.read(folder / _FILE, Measurements)
+        return stored.read(folder / FILE, Measurements)
     except FileNotFoundError:
         return None
     except stored.Damaged:
         raise stored.Damaged(
-            f"{folder / _FILE} is damaged; restore it, or run `ablations complexity` again"
+            f"{folder / FILE} is damaged; restore it, or run `ablations complexity` again"
         ) from None

@@ -36,7 +36,7 @@ def assert_matches_the_paper(frame):
 @pytest.fixture(scope="module")
 def found():
     """Real counts and paths at small sizes, and made-up timings that grow as n²."""
-    sizes = Sizes(d=16, counted_n=(128, 256), counted_d=(16, 32), path_n=(16, 32, 64))
+    sizes = Sizes(d=16, counted_n=(64, 256), counted_d=(16, 32), path_n=(16, 32, 64))
 
     def timing(layer, n):
         cost = Cost(forward=[n * n * 1e-9], backward=[n * n * 2e-9], forward_bytes=n, peak_bytes=n)
@@ -55,7 +55,7 @@ def found():
 
 @pytest.fixture
 def folder(found, workdir):
-    measurements.save(measurements.folder_of(None), found)
+    measurements.save(table1.folder_of(None), found)
     return Path("results/complexity")
 
 
@@ -149,6 +149,6 @@ def test_the_command_measures_and_its_files_are_rebuilt_without_torch(workdir):
 def test_a_bad_option_is_refused_before_anything_is_measured(workdir, option):
     done = ablations("complexity", *option)
     assert done.returncode == 2
-    assert option[1] in done.stderr
+    assert option[0].lstrip("-") in done.stderr
     assert "Traceback" not in done.stderr
     assert not Path("results").exists()

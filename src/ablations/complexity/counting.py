@@ -11,7 +11,7 @@ from ablations.model.layers import EncoderLayer
 from ablations.model.packing import Layout
 
 _aten = torch.ops.aten
-_LEFT_FACTOR = {
+_LEFT_FACTOR: dict[object, int] = {
     _aten.mm.default: 0,
     _aten.bmm.default: 0,
     _aten.addmm.default: 1,

@@ -24,7 +24,8 @@ def load(reference: str) -> Any:
             file = f"{module_name.replace('.', '/')}.py"
             problem = f'there is no module "{module_name}"; install it, or run where {file} is'
             raise refusal(reference, problem) from None
-        raise refusal(reference, f"importing it raised {explain(error)}; mend that") from None
+        problem = f"importing it raised {explain(error, reference)}; mend that"
+        raise refusal(reference, problem) from None
     if not hasattr(module, name):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         advice = suggest(name, classes) if classes else "define it there"
@@ -50,15 +51,13 @@ def refusal(reference: str, problem: str) -> UserError:
     return UserError(f'"model.encoder_layer" cannot be "{reference}": {problem}')
 
 
-def explain(error: BaseException) -> str:
-    """An error in a user's code in one line, with the last place that is neither ours nor torch."""
-    libraries = [Path(__file__).parents[1], Path(importlib.__file__).parent]
-    libraries += [Path(path) for path in getattr(sys.modules.get("torch"), "__path__", [])]
+def explain(error: BaseException, reference: str) -> str:
+    """An error in one line, with the last place in the user's own package that it came through."""
+    package = reference.partition(":")[0].partition(".")[0]
     places = [
-        f" at {Path(frame.filename).name}:{frame.lineno}"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith("<")
-        and not any(map(Path(frame.filename).is_relative_to, libraries))
+        f" at {Path(frame.f_code.co_filename).name}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] == package
     ]
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}{''.join(places[-1:])} ({first_line})"

@@ -31,8 +31,9 @@ def complexity(
 
     from ablations import measurements
     from ablations.errors import UserError
+    from ablations.reports import table1
 
-    folder = measurements.folder_of(study)
+    folder = table1.folder_of(study)
     if memory is not None and not 0.01 <= memory <= 1e6:
         raise UserError(f"--memory cannot be {memory:g}; give gigabytes, from 0.01 up")
 
@@ -40,7 +41,6 @@ def complexity(
 
     from ablations.cli.output import console
     from ablations.complexity.measuring import Sizes, measure
-    from ablations.reports import table1
     from ablations.reports.render import to_terminal
     from ablations.training.hardware import Hardware
 

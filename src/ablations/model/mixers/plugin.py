@@ -48,7 +48,7 @@ def check_plugin(config: ModelConfig) -> None:
         raise
     except Exception as error:
         problem = (
-            f"it raised {plugins.explain(error)}; "
+            f"it raised {plugins.explain(error, config.encoder_layer)}; "
             "it is made as Layer(config) and called as layer(x, mask)"
         )
     if problem:

@@ -6,10 +6,23 @@ import pandas as pd
 
 from ablations import measurements
 from ablations.errors import UserError
+from ablations.records import RESULTS, Study
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.render import Table, save
 from ablations.reports.table1 import plots, tables
 from ablations.reports.table1.scores import scores_in
+
+_DEFAULT = "complexity"
+"""The folder under `results/` for measurements that belong to no study."""
+
+
+def folder_of(study: str | None) -> Path:
+    return Study(_DEFAULT if study is None else study).results
+
+
+def folders() -> list[Path]:
+    """Those that hold measurements."""
+    return sorted(path.parent for path in RESULTS.glob(f"*/{measurements.FILE}"))
 
 
 def build(folder: Path) -> tuple[dict[str, Table], list[Plot]] | None:
@@ -34,8 +47,11 @@ def write(folder: Path) -> dict[str, Table]:
 
 
 def frame(study: str | None = None) -> pd.DataFrame:
-    """The columns of `table1.csv`: of a study, or else of `results/complexity/`."""
-    folder, others = measurements.folder_of(study), measurements.folders()
+    """The columns of `table1.csv`: of a study, or else of `results/complexity/`.
+
+    With no study named, measurements that are the only ones serve wherever they lie.
+    """
+    folder, others = folder_of(study), folders()
     if study is None and len(others) == 1:
         (folder,) = others
     return _built(folder)[0]["table1"].frame
@@ -44,7 +60,7 @@ def frame(study: str | None = None) -> pd.DataFrame:
 def _built(folder: Path) -> tuple[dict[str, Table], list[Plot]]:
     if built := build(folder):
         return built
-    option = "" if folder.name == measurements.DEFAULT else " with this --study"
-    others = ", ".join(other.name for other in measurements.folders())
+    option = "" if folder.name == _DEFAULT else " with this --study"
+    others = ", ".join(other.name for other in folders())
     instead = f", or choose from {others}" if others else ""
     raise UserError(f"{folder} has no measurements; run `ablations complexity`{option}{instead}")

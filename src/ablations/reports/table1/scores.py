@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
-
 from ablations.records import Study
+from ablations.reports.table import cell
 from ablations.reports.table1.stated import STATED
 from ablations.reports.table3 import build_table
 
@@ -13,7 +12,7 @@ from ablations.reports.table3 import build_table
 class Score(NamedTuple):
     bleu: float
     sd: float | None
-    note: str | None
+    note: str
 
 
 def scores_in(folder: Path) -> dict[str, Score]:
@@ -24,9 +23,7 @@ def scores_in(folder: Path) -> dict[str, Score]:
     own = study.base().config.model.encoder_layer
     layers = {"base" if layer == own else f"encoder_layer={layer}": layer for layer in STATED}
     return {
-        layers[row["variant"]]: Score(
-            *(None if pd.isna(row[name]) else row[name] for name in ("bleu", "bleu_sd", "note"))
-        )
+        layers[row["variant"]]: Score(row["bleu"], row["bleu_sd"], cell("{}", row["note"]))
         for row in build_table(study).frame.dropna(subset="bleu").to_dict("records")
         if row["variant"] in layers
     }

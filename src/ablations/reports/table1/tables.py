@@ -31,7 +31,7 @@ def orders(found: Measurements, scores: Mapping[str, Score]) -> Table:
     cells = [_readable(line) for line in lines]
     header = [name for name in cells[0] if name != "BLEU" or scores]
     frame = pd.DataFrame(lines)
-    kinds = {name: "float64" for name in frame if "_exp_" in name or name.startswith("bleu")}
+    kinds = {name: "float64" for name in lines[0] if "_exp_" in name or name.startswith("bleu")}
     kinds |= {f"{check}_agrees": "boolean" for check in _CHECKS}
     marks = [f"BLEU of {layer}: {score.note}." for layer, score in scores.items() if score.note]
     return Table(
