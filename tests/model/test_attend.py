@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from models import assert_near, value_and_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ablations.model import slices
 from ablations.model.attend import (
     Reach,
     attend,
@@ -84,6 +85,17 @@ def test_the_banded_form_equals_the_masked_one(dtype, lengths, sizes, window, ca
         return attend_banded(q, kv, layout, heads, reach, fused=fused)
 
     check(banded, dtype, lengths, lengths, *sizes, Reach.of(window, causal=causal))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1, 3000])
+def test_a_long_input_gives_the_same_in_slices(monkeypatch, device, dtype, size):
+    monkeypatch.setitem(slices.WORTH_SLICING, device == "cuda", 0)
+    monkeypatch.setitem(slices.SLICE, device == "cuda", size)
+    for causal in (False, True):
+        lengths, reach = [150, 1, 29], Reach.of(12, causal=causal)
+        check(attend, dtype, lengths, lengths, 3, 8, 5, reach, device)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ablations.config.model import LAYER_KEYS, ModelConfig
+from ablations.model import slices
 from ablations.model.mixers.choice import encoder_mixer
 from ablations.model.packing import Layout
 from ablations.tokens import MAX_PIECES
@@ -158,6 +159,12 @@ def test_each_type_equals_its_definition(kind, lengths, keys, depth, fused):
 @pytest.mark.parametrize("kind", LAYER_KEYS)
 def test_a_sentence_may_be_longer_than_any_in_training(kind, fused):
     check(small(kind, window=6, positions="rotary"), [3, MAX_PIECES + 9], depth=2, fused=fused)
+
+
+def test_longformer_gives_the_same_in_slices(monkeypatch):
+    monkeypatch.setitem(slices.WORTH_SLICING, False, 0)
+    monkeypatch.setitem(slices.SLICE, False, 1000)
+    check(small("longformer", global_tokens=3), [2, 140, 11])
 
 
 @pytest.mark.parametrize("kind", ["reformer", "longformer", "sparse", "attention"])

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ablations.model import dot_product
+from ablations.model import dot_product, slices
 from ablations.model.dot_product import at_least_fp32, join_heads, split_heads
-from ablations.model.packing import Layout
+from ablations.model.packing import Layout, take
 from ablations.model.residual import dropout
 
 HIDDEN = -1e30
@@ -85,16 +85,14 @@ def numbered(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return sentence, torch.arange(len(sentence), device=counts.device) - first[sentence], first
 
 
-def take(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`, with a faster gradient."""
-    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-
-
 def attend_in_groups(
     q: Tensor, kv: Tensor, groups: Groups, heads: int, rate: float, *, fused: bool
 ) -> Tensor:
     """Where each query finds all of its keys, and at least one, in its group."""
     visible = groups.visible[:, None]
+    if fused and not rate and slices.worthwhile(kv, groups.keys):
+        out = slices.SlicedAttention.apply(q, kv, groups.queries, groups.keys, visible, heads)
+        return take(out.flatten(0, 1), groups.slot)
     if fused:
         return groups.to_rows(dot_product.fused(*groups.gather(q, kv, heads), visible, rate))
     with torch.autocast(q.device.type, enabled=False):

@@ -13,6 +13,11 @@ from torch import Tensor
 from ablations.tokens import PAD
 
 
+def take(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`, with a faster gradient."""
+    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
 class Layout(NamedTuple):
     """Where the sentences lie in a (T, ...) tensor.
 
@@ -55,7 +60,7 @@ class Layout(NamedTuple):
     def to_grid(self, x: Tensor) -> Tensor:
         """(T, width) to (B, L, width). The padding holds arbitrary rows of `x`."""
         rows = self.starts[:-1, None] + torch.arange(self.longest, device=x.device)
-        return x.index_select(0, rows.clamp(max=len(x) - 1).flatten()).unflatten(0, rows.shape)
+        return take(x, rows.clamp(max=len(x) - 1))
 
     def from_grid(self, grid: Tensor) -> Tensor:
         """(B, L, width) to (T, width)."""

@@ -5,9 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ablations.config.schema import ModelConfig
-from ablations.model.groups import take
 from ablations.model.mixers.base import Mixer, projection
-from ablations.model.packing import Layout
+from ablations.model.packing import Layout, take
 
 
 class Convolution(Mixer):
