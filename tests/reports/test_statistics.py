@@ -11,6 +11,7 @@ from ablations.reports.statistics import (
     bleu_difference,
     holm,
     perplexity_difference,
+    seeds_to_settle,
     verdict,
 )
 
@@ -73,7 +74,8 @@ def simulate(trials, seeds, seed_sd=(0, 0), sentence_sd=0, interaction_sd=0, len
             simulated_counts(rng, s, lengths, quality, sd, sentence_sd, interaction_sd, length_sd)
             for s, quality, sd in zip(seeds, (40, 40 + gain), seed_sd, strict=True)
         )
-        rows.append(list(vars(bleu_difference(base, variant)).values()))
+        found = bleu_difference(base, variant)
+        rows.append([found.delta, found.low, found.high, found.p])
     return np.array(rows).T
 
 
@@ -112,6 +114,7 @@ CASES = {
     "3 seeds": {"seeds": (3, 3), "seed_sd": (0.3, 0.3), "sentence_sd": 0.1},
     "5 seeds": {"seeds": (5, 5), "seed_sd": (0.3, 0.3), "sentence_sd": 0.1},
     "3 seeds, unequal": {"seeds": (3, 3), "seed_sd": (0.1, 0.6)},
+    "5 seeds, unequal": {"seeds": (5, 5), "seed_sd": (0.1, 0.6)},
     "5 and 3 seeds, unequal": {"seeds": (5, 3), "seed_sd": (0.15, 0.6)},
     "one noisy side": {"seeds": (3, 3), "seed_sd": (0, 0.6), "sentence_sd": 0.08},
     "dev set dominates": {"seeds": (3, 3), "seed_sd": (0.05, 0.05), "sentence_sd": 0.5},
@@ -134,6 +137,54 @@ def test_one_bleu_point_is_found_and_covered(seeds):
     print(f"\n{seeds} seeds: found {np.mean(p < 0.05):.0%}, at p < 0.01 {np.mean(p < 0.01):.0%}")
     assert np.mean((low > 0) & (p < 0.05)) >= 0.8
     assert np.mean((low <= 1) & (high >= 1)) >= 0.93
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+def test_intervals_cover_a_real_difference_when_variances_are_unequal(seeds):
+    _, low, high, _ = simulate(800, (seeds, seeds), (0.1, 0.5), sentence_sd=0.1, gain=1.0)
+    print(f"\n{seeds} seeds, unequal: {np.mean((low <= 1) & (high >= 1)):.1%} covered")
+    assert np.mean((low <= 1) & (high >= 1)) >= 0.93
+
+
+def as_measured(delta, seed_sd, sentence_sd=0):
+    """A difference from three seeds a side whose estimates happen to be the truth."""
+    variances = np.array([seed_sd**2 / 3, seed_sd**2 / 3, sentence_sd**2])
+    return statistics._tested(delta, statistics.Noise(variances, np.array([3, 3, 100])))
+
+
+@pytest.mark.parametrize("gain", [0.1, 0.8])
+def test_the_seeds_that_a_row_is_said_to_need_usually_settle_it_and_half_as_many_do_not(gain):
+    def settled(seeds):
+        rows = simulate(200, (seeds, seeds), seed_sd=(0.5, 0.5), gain=gain).T
+        verdicts = [verdict(Difference(*row), row[3], 0.5, higher_is_better=True) for row in rows]
+        return np.mean(np.array(verdicts) != "unclear")
+
+    needed = seeds_to_settle(as_measured(gain, 0.5), 0.5, float)
+    print(f"\n{gain} BLEU: {needed} seeds settle {settled(needed):.0%}")
+    assert settled(needed) >= 0.75 > settled(needed // 2)
+
+
+def test_no_number_of_seeds_makes_up_for_a_small_dev_set():
+    assert seeds_to_settle(as_measured(0.4, 0.3, sentence_sd=0.3), 0.5, float) is None
+    assert seeds_to_settle(as_measured(0.4, 0.3, sentence_sd=0.3), 1.5, float) is not None
+
+
+def test_a_larger_family_needs_more_seeds():
+    alone, one_of_ten = (
+        seeds_to_settle(as_measured(0.8, 0.5), 0.5, lambda p, n=n: n * p) for n in (1, 10)
+    )
+    assert 3 < alone < one_of_ten
+
+
+def test_sentence_bleu_equals_sacrebleu():
+    expected = [
+        [
+            BLEU(effective_order=True).sentence_score(h, [r]).score
+            for h, r in zip(lines, REFERENCES, strict=True)
+        ]
+        for lines in OUTPUTS.values()
+    ]
+    assert statistics.sentence_bleu(counts_of(*OUTPUTS)) == pytest.approx(np.array(expected))
 
 
 @pytest.mark.parametrize("noise", ["sentence_sd", "interaction_sd"])

@@ -4,13 +4,17 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from studies import add_record, planned
+from studies import add_lifelike, add_record, full_study, planned
 
 from ablations import UserError, load_results, table3
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
+from ablations.records import Trial
 from ablations.reports import render
+from ablations.reports.pivots import pivots
+from ablations.reports.results import tabulate
 from ablations.reports.table3 import build_table
+from ablations.stored import write
 from ablations.sweeps import requests
 
 ACCURACY = {"heads=1": 0.4, "heads=16": 0.6}
@@ -105,13 +109,177 @@ def test_every_format_says_synthetic_and_keeps_names_as_text(workdir, capsys):
     plan.save()
     fill(plan, plan.jobs)
     table = build_table(plan.study)
-    csv, markdown, latex = (path.read_text() for path in render.write_table(plan.study, table))
+    csv, markdown, latex = (path.read_text() for path in render.save(table, workdir, "table3"))
     console().print(render.to_terminal(table))
     terminal = capsys.readouterr().out
     assert all("synthetic" in text for text in (csv, markdown, latex, terminal))
     assert "\n'=a&b|[red]_%,d_ff=8," in csv
-    assert r"| =a\&b\|[red]\_% | d_ff=8 |" in markdown
-    assert r"=a\&b\textbar{}{[}red]\_\% & d\_ff=8 &" in latex
+    assert r"| =a\&b\|[red]\_% |  |  | 8 |" in markdown
+    assert r"=a\&b\textbar{}{[}red]\_\% &  &  & 8 &" in latex
+    assert "=a&b|[red]_%" in terminal
     assert max(map(len, terminal.splitlines())) <= 100
     assert "…" not in terminal
     assert f"{table.frame.delta_high[1]:+.2f}]" in terminal
+
+
+def swept(parameters, *sweeps, **options):
+    Path("mine.yaml").write_text(f"method: grid\nparameters: {parameters}")
+    return full_study(*sweeps, "mine.yaml", sentences=20, **{"seeds": 1} | options)
+
+
+def test_the_table_has_the_papers_shape(workdir):
+    plan = swept("{train.warmup: {value: 7}}", "layer_types", "window", "table3")
+    table = build_table(plan.study)
+    groups = ["base", "(A)", "(B)", "(C)", "(D)", "(E)", "big", "window", "layer types", "mine"]
+    assert list(dict.fromkeys(table.groups)) == groups
+    settings = table.header[1 : table.header.index("n")]
+    filled = [
+        {name: text for name, text in zip(settings, row[1:], strict=False) if text}
+        for row in table.rows
+    ]
+    assert list(filled[0]) == settings
+    assert filled[1] == {"h": "1", "d_k": "128", "d_v": "128"}
+    assert filled[-1] == {"warmup": "7"}
+    assert table.frame["train.warmup"].tolist()[-2:] == [150, 7]
+    assert table.frame.paper_bleu.count() == 20
+
+
+def test_perplexity_has_an_interval_and_a_p_value_too(heads):
+    fill(heads, heads.jobs)
+    row = rows().loc["heads=1"]
+    assert 0 < row.delta_ppl_low < row.delta_ppl < row.delta_ppl_high
+    assert row.ppl_p < row.ppl_p_adj < 0.05
+
+
+def test_holm_stays_within_the_rows_own_sweep(workdir):
+    frame = tabulate(swept("{model.heads: {value: 1}}", "heads", seeds=3).study).frame
+    among_four, alone = frame[frame.variant == "heads=1"].itertuples()
+    assert among_four.p == alone.p == alone.p_adj < among_four.p_adj
+
+
+def test_the_margin_can_be_set_and_same_comes_first(heads):
+    fill(heads, heads.jobs)
+    table = build_table(heads.study, margin=12)
+    assert table.frame.p_adj[1] < 0.05
+    assert (table.frame.verdict[1], table.frame.margin[1]) == ("same", 12)
+    assert "±12 BLEU" in render.to_markdown(table)
+    with pytest.raises(UserError, match="margin"):
+        build_table(heads.study, margin=float("nan"))
+
+
+def test_an_unclear_row_says_what_would_settle_it(heads):
+    for job in heads.jobs:
+        if job.variant != "heads=32" or job.config.seed < 3:
+            bleu = {"heads=1": 20, "heads=4": 28.5}.get(job.variant, 30) + job.config.seed
+            add_lifelike(heads, job, bleu, seed_sd=0, sentences=100)
+    table = rows()
+    assert table.to_settle["heads=4"] == f"{table.seeds_needed['heads=4']} seeds"
+    assert table.seeds_needed["heads=4"] > 3
+    assert table.to_settle["heads=32"] == "at least 3 seeds"
+    assert table.loc[["base", "heads=1"], "to_settle"].isna().all()
+
+
+def test_a_dev_set_can_be_too_small_for_any_number_of_seeds(heads):
+    for job in heads.jobs:
+        record = add_record(heads, job)
+        arrays = heads.study.sentences(record.id)
+        if job.variant == "heads=1":  # far better on half the sentences, far worse on the rest
+            arrays["dev_bleu"][::2, 2:6] = 1
+            arrays["dev_bleu"][1::2, 2:6] = arrays["dev_bleu"][1::2, 6:] - 1
+        heads.study.save_record(record, {k: v for k, v in arrays.items() if k != "format"})
+    row = rows().loc["heads=1"]
+    assert (row.verdict, row.to_settle) == ("unclear", "dev set too small")
+    assert "| unclear | data |" in render.to_markdown(build_table(heads.study))
+
+
+@pytest.mark.parametrize(
+    ("perplexities", "overfitted"),
+    [((9, 8, 8.5, 9), True), ((9, 8, 8.02, 8.05), False), ((9, 8, 7, 6), False)],
+)
+def test_a_row_that_was_best_well_before_the_end_is_overfitted(heads, perplexities, overfitted):
+    curve = [
+        {"step": s, "dev_ppl": p} for s, p in zip((100, 200, 400, 450), perplexities, strict=True)
+    ]
+    for job in heads.jobs[::5]:
+        add_record(heads, job, curve=curve)
+    base = tabulate(heads.study).lines[0]
+    assert (base["overfitted"], base["note"]) == (overfitted, "overfitted" if overfitted else None)
+
+
+def test_cost_counts_devices(heads):
+    add_record(heads, heads.jobs[0], provenance={"hardware": "a", "precision": "b", "devices": 8})
+    assert rows().loc["base", ["train_seconds", "device_seconds"]].tolist() == [1, 8]
+
+
+def test_runs_that_only_a_search_wanted_stay_out(heads):
+    searched = [
+        requests.one_run("toy", parse_overrides(words), None).jobs[0]
+        for words in (["model.d_ff=7"], ["model.d_ff=9"], ["seed=9"])
+    ]
+    fill(heads, [*heads.jobs, searched[0], searched[2]])
+    searched[1].fail("pruned", "behind the others", 5)
+    ids = [job.id for job in (*searched, heads.jobs[1])]
+    trial = Trial(search="s", key="k", number=0, point={}, runs=ids)
+    write(heads.study.results / "trials/s/k.json", trial)
+    assert rows().seeds.tolist() == [4, 3, 3, 3, 3]
+
+
+def test_unlike_dev_sets_are_never_paired(heads):
+    for job in heads.jobs:
+        add_lifelike(heads, job, 30, sentences=50 if job.variant == "heads=1" else 60)
+    row = rows().loc["heads=1"]
+    assert row.note == "scored on other sentences"
+    assert row[["delta_bleu", "delta_ppl", "verdict"]].isna().all()
+
+
+def test_scores_on_an_earlier_test_set_do_not_count(workdir):
+    plan = full_study("positions", sentences=20)
+    job = plan.jobs[1]
+    data = job.config.data.model_copy(update={"test": "sha256:0123456789abcdef"})
+    add_lifelike(plan, job, 30, sentences=20, config=job.config.model_copy(update={"data": data}))
+    assert tabulate(plan.study).frame.seeds.tolist() == [3, 3]
+    row = tabulate(plan.study, "test").lines[1]
+    assert (row["seeds"], row["note"]) == (2, "1 not scored on this set")
+
+
+def test_a_concatenated_study_says_so(workdir):
+    assert "concatenated" in build_table(saved("window", overrides=["data.concat=4"])).title
+
+
+def saved(*sweeps, **options):
+    plan = planned(*sweeps, **options)
+    plan.save()
+    return plan.study
+
+
+def test_a_two_factor_grid_gets_a_pivot(workdir):
+    plan = swept("{model.heads: {values: [8, 1, 4]}, model.norm: {values: [post, pre]}}", "d_k")
+    results = tabulate(plan.study)
+    ((name, pivot),) = pivots(results).items()
+    bleu, frame = results.frame.set_index("variant").bleu, pivot.frame.set_index("heads")
+    assert (name, frame.index.tolist()) == ("mine", ["1", "4", "8"])
+    assert frame["norm=pre"].tolist() == bleu[["heads=1", "heads=4", "base"]].tolist()
+    assert frame.at["4", "norm=post"] == bleu["heads=4 norm=post"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "header"),
+    [
+        ("{x: {values: [{model.layers: 1, model.d_ff: 8}, {model.layers: 2, model.d_ff: 9}]}}", []),
+        ("{x: {values: [{model.layers: 1}, {model.layers: 2}, {model.d_ff: 9}]}}", []),
+        ("{model.d_ff: {values: [8, 9]}, model.layers: {value: 1}}", []),
+        (
+            "{x: {values: [{model.layers: 1, model.d_ff: 8}, {model.layers: 2, model.d_ff: 9}]},"
+            " train.warmup: {values: [1, 2]}}",
+            ["layers, d_ff", "warmup=1", "warmup=2"],
+        ),
+        (
+            "{model.heads: {values: [2, 4, 8]}, model.d_k: {values: [16, 32]}}",
+            ["heads", "d_k=16", "d_k=32"],
+        ),
+    ],
+)
+def test_factors_are_read_off_the_variants(workdir, parameters, header):
+    pivot = pivots(tabulate(swept(parameters).study)).get("mine")
+    assert (pivot.header if pivot else []) == header
+    assert not pivot or all(all(row) for row in pivot.rows)

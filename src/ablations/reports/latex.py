@@ -36,6 +36,11 @@ _ESCAPES = (
         "…": r"\dots{}",
     }
 )
+_PAPERS_SYMBOLS = {
+    **{"N": "$N$", "h": "$h$", "d_k": "$d_k$", "d_v": "$d_v$"},
+    **{"d_model": r"$d_\mathrm{model}$", "d_ff": r"$d_\mathrm{ff}$"},
+    **{"P_drop": r"$P_\mathrm{drop}$", "ε_ls": r"$\epsilon_\mathrm{ls}$"},
+}
 _SAFE_LETTERS = set("ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿČčŁłŒœŘřŠšŽž")
 
 # Box 0 holds the tabular. Without graphicx it still compiles, at its natural width.
@@ -64,6 +69,7 @@ def _character(character: str) -> str:
 
 def to_latex(table: Table) -> str:
     """One float, or several if the rows would run off the page."""
+    table = table.paged or table
     cuts = [*range(0, max(len(table.rows), 1), _ROWS_A_PAGE), len(table.rows)]
     floats = [_float(table, range(start, stop)) for start, stop in pairwise(cuts)]
     needs = r"% Needs \usepackage{booktabs}; with graphicx, a wide table shrinks to fit the page."
@@ -71,14 +77,13 @@ def to_latex(table: Table) -> str:
 
 
 def _float(table: Table, rows: range) -> str:
+    alignment = "".join("l" if name in table.words else "r" for name in table.header)
     lines = [
         r"\begin{table}",
         r"\addtocounter{table}{-1}" if rows.start else "",
         rf"\caption{{{escape(table.title)}{' (continued)' if rows.start else ''}.}}",
         r"\smallskip\centering\scriptsize\setlength{\tabcolsep}{3pt}",
-        r"\sbox0{\begin{tabular}{"
-        + "".join("l" if name in table.words else "r" for name in table.header)
-        + "}",
+        rf"\sbox0{{\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         " & ".join(_heading(name, name in table.words) for name in table.header) + r" \\",
         r"\midrule",
@@ -86,7 +91,13 @@ def _float(table: Table, rows: range) -> str:
     for index in rows:
         if index > rows.start and table.starts_group(index):
             lines.append(r"\midrule")
-        lines.append(" & ".join(map(_cell, table.rows[index])) + r" \\")
+        cells = list(map(_cell, table.rows[index]))
+        if index > rows.start and table.groups and table.rows[index][0] == table.groups[index - 1]:
+            cells[0] = ""  # a group is named once
+        if span := table.spans.get(index):
+            across = rf"\multicolumn{{{len(span)}}}{{c}}{{{cells[span.start]}}}"
+            cells[span.start : span.stop] = [across]
+        lines.append(" & ".join(cells) + r" \\")
     lines += [r"\bottomrule", r"\end{tabular}}", _SHRUNK_TO_FIT]
     if rows.stop == len(table.rows) and (notes := [*table.warnings, *table.notes]):
         lines += [r"\par\smallskip\raggedright", *(rf"{escape(note)}\par" for note in notes)]
@@ -95,6 +106,8 @@ def _float(table: Table, rows: range) -> str:
 
 def _heading(name: str, left: bool) -> str:
     """In two lines, so that a heading does not widen a column of short numbers."""
+    if name in _PAPERS_SYMBOLS:
+        return _PAPERS_SYMBOLS[name]
     words = name.split()
     if len(words) < 2 or len(name) < 9:
         return escape(name)

@@ -40,7 +40,7 @@ def to_csv(frame: pd.DataFrame) -> str:
         return f"'{value}" if is_formula else value
 
     frame = frame.rename(columns=as_text)
-    words = [name for name in frame if not pd.api.types.is_numeric_dtype(frame[name])]
+    words = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
     frame[words] = frame[words].astype(object).map(as_text)
     return frame.to_csv(index=False, float_format="%.10g", lineterminator="\n")
 

@@ -4,25 +4,35 @@ docs/statistics.md gives the method. Shapes: S seeds, N sentences.
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri, ndtr, stdtr, stdtrit
+from scipy.special import chdtri, ndtr, ndtri, stdtr, stdtrit
 
 ALPHA = 0.05
 SEED_VARIANCE_CONFIDENCE = 0.8  # Keeps false alarms near ALPHA at three seeds.
+SETTLING_CHANCE = 0.8
+_ENDLESS_SEEDS = 1_000_000
 
 # Columns of a sentence's BLEU counts.
 HYPOTHESIS, REFERENCE, MATCHES, TOTALS = 0, 1, slice(2, 6), slice(6, 10)
+
+
+class Noise(NamedTuple):
+    """Of base's seeds, of the variant's seeds and of the choice of sentences."""
+
+    variances: np.ndarray  # (3,): what each adds to the variance of a difference
+    counts: np.ndarray  # (3,)
 
 
 @dataclass(frozen=True)
 class Difference:
     """Variant minus base, its 95% interval and its two-sided p-value.
 
-    The last three are None when the noise can't be estimated: fewer than two seeds on either
+    All but `delta` are None when the noise can't be estimated: fewer than two seeds on either
     side, a single sentence, or a score that isn't finite.
     """
 
@@ -30,6 +40,7 @@ class Difference:
     low: float | None
     high: float | None
     p: float | None
+    noise: Noise | None = None
 
 
 class _Linearised(NamedTuple):
@@ -62,12 +73,9 @@ def perplexity_difference(base: np.ndarray, variant: np.ndarray, tokens: np.ndar
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """Holm's step-down adjusted p-values, in the order given."""
-    adjusted = [1.0] * len(p_values)
-    largest = 0.0
-    for rank, index in enumerate(np.argsort(p_values)):
-        largest = max(largest, (len(p_values) - rank) * p_values[index])
-        adjusted[index] = min(1.0, largest)
-    return adjusted
+    order = np.argsort(p_values)
+    steps = np.asarray(p_values, dtype=float)[order] * np.arange(len(order), 0, -1)
+    return np.minimum(1.0, np.maximum.accumulate(steps))[order.argsort()].tolist()
 
 
 def verdict(difference: Difference, p_adj: float, margin: float, *, higher_is_better: bool) -> str:
@@ -79,6 +87,50 @@ def verdict(difference: Difference, p_adj: float, margin: float, *, higher_is_be
     if p_adj < ALPHA:
         return "better" if (difference.delta > 0) == higher_is_better else "worse"
     return "unclear"
+
+
+def seeds_to_settle(
+    difference: Difference, margin: float, adjust: Callable[[float], float]
+) -> int | None:
+    """The fewest seeds a side that would likely end in a verdict; None if no number would.
+
+    This takes the measured difference and noise for the true ones. `adjust` turns the row's
+    p-value into its adjusted one.
+    """
+    assert difference.noise is not None
+    variances, counts = difference.noise
+
+    def settles(seeds: int) -> bool:
+        more = np.maximum(counts, [seeds, seeds, 0])
+        noise = Noise(variances * counts / more, more)
+        # New seeds move the estimate; the dev set stays the same.
+        drift = float(ndtri(SETTLING_CHANCE)) * math.sqrt(noise.variances[:2].sum())
+        larger = _tested(abs(difference.delta) + drift, noise)
+        smaller = _tested(max(abs(difference.delta) - drift, 0.0), noise)
+        assert larger.high is not None and smaller.p is not None
+        return larger.high <= margin or adjust(smaller.p) < ALPHA
+
+    if not settles(_ENDLESS_SEEDS):
+        return None
+    too_few = int(counts[:2].min())
+    while not settles(2 * too_few):
+        too_few *= 2
+    return bisect_left(range(2 * too_few), True, lo=too_few + 1, key=settles)
+
+
+def corpus_bleu(counts: np.ndarray) -> np.ndarray:
+    """(S,), from counts of shape (S, N, 10)."""
+    return _bleu(counts.sum(axis=1, keepdims=True)).scores
+
+
+def sentence_bleu(counts: np.ndarray) -> np.ndarray:
+    """(S, N), as sacreBLEU scores one sentence: n-gram orders that it is too short for drop out."""
+    present, matched = counts[..., TOTALS] > 0, counts[..., MATCHES] > 0
+    matches = np.where(matched, counts[..., MATCHES], 0.5 ** np.cumsum(~matched, axis=-1))
+    logs = np.log(matches / np.maximum(counts[..., TOTALS], 1)) * present
+    log_precision = logs.sum(axis=-1) / np.maximum(present.sum(axis=-1), 1)
+    ratio = counts[..., REFERENCE] / np.maximum(counts[..., HYPOTHESIS], 1)
+    return 100 * matched.any(axis=-1) * np.exp(np.minimum(0, 1 - ratio) + log_precision)
 
 
 def _check_shapes(base: np.ndarray, variant: np.ndarray, per_seed: tuple[int, ...]) -> None:
@@ -123,20 +175,22 @@ def _difference(base: _Linearised, variant: _Linearised) -> Difference:
     # Means of the same scores can differ by rounding, which zero variance would make significant.
     rounding = math.isfinite(before) and math.isclose(before, after, rel_tol=1e-12)
     delta = 0.0 if rounding else after - before
-    df = np.array([len(base.scores), len(variant.scores), base.influence.shape[1]]) - 1
-    if df.min() < 1:
+    counts = np.array([len(base.scores), len(variant.scores), base.influence.shape[1]])
+    if counts.min() < 2:
         return Difference(delta, None, None, None)
+    return _tested(delta, Noise(_variances(base, variant), counts))
 
-    variances = _variances(base, variant)
-    error = math.sqrt(variances.sum())
+
+def _tested(delta: float, noise: Noise) -> Difference:
+    error = math.sqrt(noise.variances.sum())
     if not math.isfinite(error):
         return Difference(delta, None, None, None)
     if error == 0:
-        return Difference(delta, delta, delta, float(delta == 0))
-    t_df = _degrees_of_freedom(variances / variances.sum(), df)
-    half_width = float(stdtrit(t_df, 1 - ALPHA / 2)) * error
-    p = 2 * float(stdtr(t_df, -abs(delta) / error))
-    return Difference(delta, delta - half_width, delta + half_width, p)
+        return Difference(delta, delta, delta, float(delta == 0), noise)
+    df = _degrees_of_freedom(noise.variances / noise.variances.sum(), noise.counts - 1)
+    half_width = float(stdtrit(df, 1 - ALPHA / 2)) * error
+    p = 2 * float(stdtr(df, -abs(delta) / error))
+    return Difference(delta, delta - half_width, delta + half_width, p, noise)
 
 
 def _variances(base: _Linearised, variant: _Linearised) -> np.ndarray:

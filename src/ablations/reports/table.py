@@ -1,7 +1,7 @@
 """A table as people read it, apart from any format."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -27,6 +27,10 @@ class Table:
     """Notes that a reader must not miss."""
     narrow: "Table | None" = None
     """A form with fewer columns, for the terminal."""
+    paged: "Table | None" = None
+    """Likewise for LaTeX and the report."""
+    spans: Mapping[int, range] = field(default_factory=dict)
+    """For a row, columns whose first cell runs across the others, which are empty."""
 
     def starts_group(self, row: int) -> bool:
         return 0 < row < len(self.groups) and self.groups[row] != self.groups[row - 1]

@@ -1,39 +1,57 @@
-"""The numbers of Table 3: a row a variant, from records alone."""
+"""Table 3 in the paper's shape, and the table of tests that stands behind its verdicts."""
 
-from collections import Counter
-from typing import Any
-
-import numpy as np
-import pandas as pd
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from ablations.config.identity import differences
 from ablations.errors import UserError, suggest
+from ablations.evaluations import SPLITS
 from ablations.records import Study
-from ablations.reports import statistics
-from ablations.reports.paper import paper_row
+from ablations.reports import cells
+from ablations.reports.cells import Line
+from ablations.reports.judging import BLEU_MARGIN, PPL_MARGIN, SEEDS_FOR_A_VERDICT
+from ablations.reports.results import Results, tabulate
 from ablations.reports.table import Table, cell
-from ablations.reports.variants import Gathered, Row, gather
 
-SETTINGS = {
-    **{name: f"model.{name}" for name in ("layers", "d_model", "d_ff", "heads", "d_k", "d_v")},
-    "dropout": "model.dropout",
-    "label_smoothing": "train.label_smoothing",
-    "positions": "model.positions",
-    "window": "model.window",
-    "steps": "train.steps",
+_PAPERS_COLUMNS = {
+    **{"model.layers": "N", "model.d_model": "d_model", "model.d_ff": "d_ff", "model.heads": "h"},
+    **{"model.d_k": "d_k", "model.d_v": "d_v", "model.dropout": "P_drop"},
+    **{"train.label_smoothing": "ε_ls", "train.steps": "steps"},
 }
-_COLUMNS = """
-    group variant layers d_model d_ff heads d_k d_v dropout label_smoothing positions window steps
-    seeds params ppl bleu bleu_sd delta_bleu delta_low delta_high p p_adj verdict delta_ppl
-    ppl_verdict paper_ppl paper_bleu ppl_sd chrf train_seconds sweep study data note
-"""
-_TEXT = "group variant positions verdict ppl_verdict sweep study data note"
-_WHOLE = "layers d_model d_ff heads d_k d_v window steps seeds params"
-SPLITS = ("dev", "test")
-SEEDS_FOR_A_VERDICT = 3
-BLEU_MARGIN = 0.5
-PPL_MARGIN = 0.02
-"""As a share of base's perplexity."""
+_WRITTEN_ACROSS = ("positions", "window", "layer_types")
+"""Sweeps whose rows, on a page, name their change across the settings, as the paper's (E) does."""
+_WORDS = ("group", "variant", "verdict", "PPL verdict", "note")
+_MOST_NAMED = 8
+
+_SCORES: dict[str, Callable[[Line], str]] = {
+    "params": cells.params,
+    "cost": lambda line: cells.duration(line["device_seconds"]),
+    "PPL": cells.ppl,
+    "BLEU": cells.bleu,
+    "ΔBLEU [95%]": cells.bleu_difference,
+    "verdict": lambda line: line["verdict"] or "",
+    "needs": cells.needs,
+    "paper PPL": lambda line: cell("{:.2f}", line["paper_ppl"]),
+    "paper BLEU": lambda line: cell("{:.1f}", line["paper_bleu"]),
+}
+_BLEU_TEST: dict[str, Callable[[Line], str]] = {
+    "ΔBLEU [95%]": cells.bleu_difference,
+    "p": lambda line: cells.p_value(line["p"]),
+    "p_adj": lambda line: cells.p_value(line["p_adj"]),
+    "verdict": lambda line: line["verdict"] or "",
+    "needs": cells.needs,
+}
+_PPL_TEST: dict[str, Callable[[Line], str]] = {
+    "PPL": lambda line: cells.ppl(line, spread=True),
+    "ΔPPL [95%]": cells.ppl_difference,
+    "PPL p": lambda line: cells.p_value(line["ppl_p"]),
+    "PPL p_adj": lambda line: cells.p_value(line["ppl_p_adj"]),
+    "PPL verdict": lambda line: line["ppl_verdict"] or "",
+    "PPL needs": lambda line: cells.needs(line, "ppl_"),
+}
+
+Columns = dict[str, list[str]]
 
 
 def check_split(split: str) -> None:
@@ -41,161 +59,142 @@ def check_split(split: str) -> None:
         raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
 
 
-def build_table(study: Study, split: str = "dev") -> Table:
-    check_split(split)
-    gathered = gather(study)
-    rows, corpus = gathered.rows, gathered.base.config.data.corpus
-    data = f"{corpus} (synthetic)" if gathered.base.synthetic else corpus
-    scored = [_Scored(study, row, split) for row in rows]
-    cells = [_cells(row, scored[0]) | {"study": study.name, "data": data} for row in scored]
-    _add_differences(scored, cells)
-    numbers = {name: "float64" for name in _COLUMNS.split() if name not in _TEXT.split()}
-    frame = pd.DataFrame(cells, columns=_COLUMNS.split())
-    frame = frame.astype(numbers).astype(dict.fromkeys(_WHOLE.split(), "Int64"))
-    title = f'Table 3 of the study "{study.name}", on the {split} set of {data}'
-    rows_ = [_readable(row) for _, row in frame.iterrows()]
-    flagged = frame.dropna(subset="note").groupby("note", sort=False)
-    marks = [f"{', '.join(each['variant'].unique())}: {note}." for note, each in flagged]
-    texts, words = [[*row.values()] for row in rows_], ("group", "variant", "verdict")
-    return Table(title, [*rows_[0]], texts, frame, _notes(gathered), words, keys=2, warnings=marks)
+def build_table(study: Study, split: str = "dev", margin: float = BLEU_MARGIN) -> Table:
+    return table3(tabulate(study, split, margin))
 
 
-def _readable(row: "pd.Series[Any]") -> dict[str, str]:
-    return {
-        "group": row["group"],
-        "variant": row["variant"],
-        "n": cell("{}", row["seeds"]),
-        "params": cell("{:.2f}M", row["params"] / 1e6),
-        "PPL": cell("{:.2f}" if row["ppl"] < 1000 else "{:.3g}", row["ppl"]),
-        "BLEU": cell("{:.2f}", row["bleu"]) + cell(" ± {:.2f}", row["bleu_sd"]),
-        "ΔBLEU [95%]": cell("{:+.2f}", row["delta_bleu"])
-        + cell(" [{:+.2f}, {:+.2f}]", row["delta_low"], row["delta_high"]),
-        "verdict": cell("{}", row["verdict"]),
-        "paper PPL": cell("{:.2f}", row["paper_ppl"]),
-        "paper BLEU": cell("{:.1f}", row["paper_bleu"]),
-    }
-
-
-class _Scored:
-    """A row's runs that were scored on one split."""
-
-    def __init__(self, study: Study, row: Row, split: str) -> None:
-        self.row, self._split = row, split
-        self.records = [record for record in row.runs.records if f"{split}_bleu" in record.metrics]
-        self._sentences = [study.sentences(record.id) for record in self.records]
-
-    def scores(self, name: str) -> np.ndarray:
-        return np.array([record.metrics[f"{self._split}_{name}"] for record in self.records])
-
-    def sentences(self, name: str) -> np.ndarray:
-        """(seeds, sentences, ...)."""
-        return np.stack([arrays[f"{self._split}_{name}"] for arrays in self._sentences])
-
-
-def _cells(scored: _Scored, base: _Scored) -> dict[str, Any]:
-    row, records, flat = scored.row, scored.records, scored.row.config.flat()
-    cells = {"group": row.group, "variant": row.name, "sweep": row.sweep or None}
-    cells |= {name: flat[key] for name, key in SETTINGS.items()}
-    numbers: dict[str, Any] = {"seeds": len(records), "note": _note(scored, base)}
-    if paper := paper_row(base.row.config, row.config):
-        numbers |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
-    if records:
-        numbers |= {name: scored.scores(name).mean() for name in ("ppl", "bleu", "chrf")}
-        numbers["params"] = records[0].metrics["params"]
-        numbers["train_seconds"] = np.mean([record.metrics["train_seconds"] for record in records])
-    if len(records) > 1:
-        numbers |= {f"{name}_sd": scored.scores(name).std(ddof=1) for name in ("ppl", "bleu")}
-    return cells | numbers
-
-
-def _note(scored: _Scored, base: _Scored) -> str | None:
-    """What a reader must know before trusting the row."""
-    runs = scored.row.runs
-    counts: Counter[str] = Counter(sorted(failure.kind for failure in runs.failures))
-    tried = {outcome.config.seed for outcome in (*runs.records, *runs.failures)}
-    counts["missing"] = len(runs.planned_seeds - tried)
-    counts["not scored on this split"] = len(runs.records) - len(scored.records)
-    notes = [f"{count} {what}" for what, count in counts.items() if count]
-    for fact in ("hardware", "precision") if scored.records else ():
-        if len({record.provenance[fact] for record in (*scored.records, *base.records)}) > 1:
-            notes.append(f"mixed {fact}")
-    if not _same_pieces(scored, base):
-        notes.append("perplexity is over other pieces")
-    return ", ".join(notes) or None
-
-
-def _same_pieces(one: _Scored, other: _Scored) -> bool:
-    return len({record.vocabulary for record in (*one.records, *other.records)}) <= 1
-
-
-def _same_weights(one: _Scored, other: _Scored) -> bool:
-    """Equal perplexities, seed by seed, show that no run was trained again in between."""
-    changed = differences(one.row.config, other.row.config)
-    return (
-        all(key.startswith("decode.") for key in changed)
-        and len(one.records) == len(other.records)
-        and np.allclose(one.scores("ppl"), other.scores("ppl"), rtol=1e-6)
+def table3(results: Results) -> Table:
+    lines, warnings = results.lines, results.data_warnings()
+    title = f'Table 3 of the study "{results.study.name}", on {results.where}'
+    blank = Table(title, [], [], results.frame, _notes(results, lines), _WORDS, warnings=warnings)
+    marked = replace(blank, warnings=[*warnings, *_marks(lines)])
+    scores = {"n": [f"{line['seeds']}{cells.mark(line)}" for line in lines]}
+    scores |= _columns(_SCORES, lines)
+    notes = _columns({"note": lambda line: line["note"] or ""}, lines)
+    settings = _settings(results, results.varied())
+    return replace(
+        _grouped(_explaining_blanks(blank), lines, settings | scores | notes),
+        narrow=_narrow(marked, lines, scores, _base_in_words(results)),
+        paged=_paged(_explaining_blanks(marked), results, lines, scores),
     )
 
 
-def _add_differences(scored: list[_Scored], cells: list[dict[str, Any]]) -> None:
-    base, bleu, ppl = scored[0], {}, {}
-    for i, row in enumerate(scored):
-        if not (i and row.records and base.records):
-            continue
-        paired = _same_weights(base, row)
-        sides = base.sentences("bleu"), row.sentences("bleu")
-        bleu[i] = statistics.bleu_difference(*sides, paired=paired)
-        if paired:
-            ppl[i] = statistics.Difference(0.0, 0.0, 0.0, 1.0)
-        elif _same_pieces(base, row):
-            sides = base.sentences("nll"), row.sentences("nll")
-            ppl[i] = statistics.perplexity_difference(*sides, base.sentences("tokens")[0])
-
-    def verdict(i: int, found: statistics.Difference, p: float, margin: float, up: bool) -> str:
-        if min(len(base.records), len(scored[i].records)) < SEEDS_FOR_A_VERDICT:
-            return "unclear"
-        return statistics.verdict(found, p, margin, higher_is_better=up)
-
-    bleu_p, ppl_p = _adjusted(bleu, scored), _adjusted(ppl, scored)
-    for i, found in bleu.items():
-        cells[i] |= {"delta_bleu": found.delta, "delta_low": found.low, "delta_high": found.high}
-        cells[i] |= {"p": found.p, "p_adj": bleu_p.get(i)}
-        cells[i]["verdict"] = verdict(i, found, bleu_p.get(i, 1), BLEU_MARGIN, up=True)
-    for i, found in ppl.items():
-        cells[i]["delta_ppl"], margin = found.delta, PPL_MARGIN * cells[0]["ppl"]
-        cells[i]["ppl_verdict"] = verdict(i, found, ppl_p.get(i, 1), margin, up=False)
-
-
-def _adjusted(found: dict[int, statistics.Difference], scored: list[_Scored]) -> dict[int, float]:
-    """Holm's correction within each sweep.
-
-    A row that has no p-value yet counts as one with p = 1, so an unfinished sweep is not judged
-    more leniently than the finished one will be.
+def tests_table(results: Results) -> Table:
+    """Each difference from base with its p-values, in BLEU and in perplexity."""
+    lines = results.lines
+    names = """
+        group variant seeds delta_bleu delta_low delta_high p p_adj verdict to_settle ppl ppl_sd
+        delta_ppl delta_ppl_low delta_ppl_high ppl_p ppl_p_adj ppl_verdict ppl_to_settle data note
     """
-    p_values = {i: difference.p for i, difference in found.items() if difference.p is not None}
-    adjusted: dict[int, float] = {}
-    for sweep in {row.row.sweep for row in scored}:
-        family = [i for i, row in enumerate(scored) if i and row.row.sweep == sweep]
-        adjusted |= zip(
-            family, statistics.holm([p_values.get(i, 1.0) for i in family]), strict=True
-        )
-    return {i: adjusted[i] for i in p_values}
+    title = f'Differences from base in "{results.study.name}" ({results.where})'
+    notes = [
+        "Intervals are per row; p_adj is Holm's correction within the row's own sweep. Same: the "
+        f"interval lies within ±{results.margin:g} BLEU, or ±{PPL_MARGIN:.0%} of base's perplexity."
+    ]
+    table = Table(title, [], [], results.frame[names.split()], notes, _WORDS, keys=2)
+    bleu, ppl = _columns(_BLEU_TEST, lines), _columns(_PPL_TEST, lines)
+    variants = {"variant": [line["variant"] + cells.mark(line) for line in lines]}
+    in_full = replace(
+        table,
+        notes=[*notes, cells.needs_note(results.split)],
+        warnings=[*results.data_warnings(), *_marks(lines)],
+    )
+    adjusted = {"BLEU p_adj": bleu["p_adj"]} if "p_adj" in bleu else {}
+    return replace(
+        _grouped(in_full, lines, variants | bleu | ppl),
+        narrow=_narrow(table, lines, adjusted | ppl),
+    )
 
 
-def _notes(gathered: Gathered) -> list[str]:
-    records = [record for row in gathered.rows for record in row.runs.records]
+def _columns(makers: Mapping[str, Callable[[Line], str]], lines: Sequence[Line]) -> Columns:
+    """Without those that are empty throughout."""
+    columns = {name: [*map(make, lines)] for name, make in makers.items()}
+    return {name: column for name, column in columns.items() if any(column)}
+
+
+def _settings(results: Results, varied: Sequence[str]) -> Columns:
+    """The paper's columns and those of `varied`; a cell that is as in base is left blank."""
+    base = results.scored[0].row.config
+    changes = [base.flat(), *(differences(base, each.row.config) for each in results.scored[1:])]
+    keys = list(dict.fromkeys([*_PAPERS_COLUMNS, *varied]))
+    short = [_PAPERS_COLUMNS.get(key) or cells.short_key(key) for key in keys]
+    return {
+        name if short.count(name) == 1 and name not in (*_SCORES, *_WORDS) else key: [
+            cells.setting(changed[key]) if key in changed else "" for changed in changes
+        ]
+        for key, name in zip(keys, short, strict=True)
+    }
+
+
+def _grouped(table: Table, lines: Sequence[Line], columns: Columns) -> Table:
+    groups = [*map(cells.group, lines)]
+    rows = list(zip(groups, *columns.values(), strict=True))
+    return replace(table, header=["group", *columns], rows=rows, groups=groups)
+
+
+def _paged(table: Table, results: Results, lines: Sequence[Line], scores: Columns) -> Table:
+    across = [index for index, line in enumerate(lines) if line["sweep"] in _WRITTEN_ACROSS]
+    settings = _settings(results, results.varied(sorted({*range(len(lines))} - {*across})))
+    for index in across:
+        for position, column in enumerate(settings.values()):
+            column[index] = "" if position else lines[index]["variant"]
+    table = _grouped(table, lines, settings | scores)
+    return replace(table, spans=dict.fromkeys(across, range(1, 1 + len(settings))))
+
+
+def _narrow(table: Table, lines: Sequence[Line], columns: Columns, *notes: str) -> Table:
+    """A variant's name stands for its settings, under a line for its group."""
+    rows, last_group = [], "base"
+    for index, line in enumerate(lines):
+        name, group = line["variant"], cells.group(line)
+        if line["sweep"] == "layer_types":
+            name = name.replace("encoder_layer=", "")
+        if group != last_group:
+            rows.append([f"{group}:" if group[0] != "(" else group, *[""] * len(columns)])
+        rows.append([name, *(each[index].replace(", ", ",") for each in columns.values())])
+        last_group = group
+    header = ["variant", *columns]
+    return replace(table, header=header, rows=rows, keys=1, notes=[*notes, *table.notes])
+
+
+def _explaining_blanks(table: Table) -> Table:
+    return replace(table, notes=["A blank setting is as in base.", *table.notes])
+
+
+def _base_in_words(results: Results) -> str:
+    flat = results.scored[0].row.config.flat()
+    keys = dict.fromkeys([*_PAPERS_COLUMNS, *results.varied()])
+    return f"Base: {' '.join(f'{cells.short_key(k)}={cells.setting(flat[k])}' for k in keys)}"
+
+
+def _marks(lines: Sequence[Line]) -> list[str]:
+    variants: dict[str, dict[str, None]] = defaultdict(dict)
+    for line in filter(cells.mark, lines):
+        variants[line["note"]][line["variant"]] = None
+    marks = []
+    for note, names in variants.items():
+        more = f" and {len(names) - _MOST_NAMED} more (see the CSV)" * (len(names) > _MOST_NAMED)
+        marks.append(f"{cells.MARK} {', '.join([*names][:_MOST_NAMED])}{more}: {note}.")
+    return marks
+
+
+def _notes(results: Results, lines: Sequence[Line]) -> list[str]:
+    runs = [run for each in results.scored for run in each.runs]
     notes = [
         "Ours: mean ± standard deviation over n seeds. ΔBLEU is from base, with a 95% interval for "
-        f"seed noise and the choice of sentences. A verdict needs {SEEDS_FOR_A_VERDICT} seeds.",
-        "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
-        "Compare differences from base, not scores.",
+        f"seed noise and the choice of sentences. Same: within ±{results.margin:g} BLEU. A verdict "
+        f"needs {SEEDS_FOR_A_VERDICT} seeds. Cost: a run's training time × its devices."
     ]
-    notes += [f"sacreBLEU {signature}" for signature in sorted({r.signature for r in records})]
-    if gathered.base.synthetic:
-        notes.insert(0, "The data is synthetic: these scores say nothing about real translation.")
-    if gathered.stale:
+    if len({run.record.provenance.get("threads") for run in runs}) > 1:
+        notes[0] += " Runs had different numbers of threads, so their costs are not alike."
+    if any(line["to_settle"] for line in lines):
+        notes.append(cells.needs_note(results.split))
+    if any(line["paper_bleu"] for line in lines):
         notes.append(
-            f"Left out as stale (other recipe version or data): {gathered.stale} record(s)."
+            "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
+            "Compare differences from base, not scores."
         )
+    notes += [f"sacreBLEU {signature}" for signature in sorted({run.signature for run in runs})]
+    if stale := results.gathered.stale:
+        notes.append(f"Left out as stale (other recipe version or data): {stale} record(s).")
     return notes

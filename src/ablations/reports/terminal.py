@@ -1,11 +1,11 @@
 """A table in 100 columns. Words wrap, and a number is never cut."""
 
+import re
 from collections.abc import Iterator
 
 import rich.box
 import rich.console
 import rich.constrain
-import rich.padding
 import rich.table
 from rich.cells import cell_len
 from rich.text import Text
@@ -21,7 +21,7 @@ def to_terminal(table: Table) -> rich.console.Group:
     grids = [_grid(table, columns) for columns in _parts(table)]
     return rich.console.Group(
         _wrapped(table.title, "bold"),
-        *(rich.padding.Padding(grid, (1, 0, 0, 0), expand=False) for grid in grids),
+        *(part for grid in grids for part in (Text(), grid)),
         Text(),
         *(_wrapped(warning, "yellow") for warning in table.warnings),
         *(_wrapped(note, "dim") for note in table.notes),
@@ -81,5 +81,21 @@ def _grid(table: Table, columns: list[int]) -> rich.table.Table:
             overflow="fold",
         )
     for row in table.rows:
-        grid.add_row(*(Text(printable(row[column])) for column in columns))
+        grid.add_row(*(Text(_hanging(printable(row[c]), widths[c])) for c in columns))
     return grid
+
+
+def _hanging(text: str, width: int) -> str:
+    """Wrapped so that further lines, being indented, cannot be taken for rows."""
+    if cell_len(text) <= width:
+        return text
+    lines = [""]
+    for word in text.split():
+        # A setting that is too long for a line breaks before its value, not within it.
+        parts = re.split("(?<==)", word) if cell_len(word) >= width else [word]
+        for part in (f" {parts[0]}", *parts[1:]):
+            if lines[-1] and cell_len(lines[-1] + part) > width:
+                lines.append(f" {part.lstrip()}")
+            else:
+                lines[-1] = lines[-1] + part if lines[-1] else part.lstrip()
+    return "\n".join(lines)

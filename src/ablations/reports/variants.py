@@ -9,6 +9,8 @@ from ablations.config.schema import Config
 from ablations.records import Base, Failure, Outcome, Record, Study
 from ablations.reports.paper import GROUPS
 
+_ORDER = {name: index for index, name in enumerate((*GROUPS, "window", "layer_types"))}
+
 
 @dataclass
 class Variant:
@@ -35,6 +37,8 @@ class Gathered:
     """Base first. Runs that no sweep lists come last, in the group `other`."""
     stale: int
     """Records from another recipe version or other data, which no row counts."""
+    records: list[Record]
+    """All that are not stale, also those of searches, which no row counts either."""
 
 
 def gather(study: Study) -> Gathered:
@@ -44,26 +48,33 @@ def gather(study: Study) -> Gathered:
         return (outcome.recipe, outcome.fingerprint) == (base.recipe, base.fingerprint)
 
     variants: dict[Config, Variant] = defaultdict(Variant)
-    for record in sorted(filter(current, records.values()), key=lambda r: r.config.seed):
-        variants[variant_of(record.config)].records.append(record)
-    for failure in filter(current, study.failures().values()):
-        if failure.id not in records:
-            variants[variant_of(failure.config)].failures.append(failure)
 
     def row(group: str, sweep: str, config: Config) -> Row:
         return Row(group, sweep, variant_name(base.config, config), config, variants[config])
 
     rows = [row("base", "", variant_of(base.config))]
-    order = {name: index for index, name in enumerate(GROUPS)}
-    for grid in sorted(
-        study.grids(), key=lambda grid: (order.get(grid.name, len(order)), grid.name)
-    ):
+    for grid in sorted(study.grids(), key=lambda g: (_ORDER.get(g.name, len(_ORDER)), g.name)):
         source = str(study.results / "sweeps" / f"{grid.name}.json")
         for changes in grid.variants:
             config = variant_of(apply_changes(base.config, read_changes(changes, source)))
             variants[config].planned_seeds.update(grid.seeds)
             if config != rows[0].config:
                 rows.append(row(grid.group, grid.name, config))
+
+    # A search keeps what did well on the dev set, so its runs are no fair sample of anything.
+    searched = {run_id for trial in study.trials() for run_id in trial.runs}
+
+    def belongs(outcome: Outcome) -> bool:
+        if outcome.id not in searched or (config := variant_of(outcome.config)) == rows[0].config:
+            return True
+        return config in variants and outcome.config.seed in variants[config].planned_seeds
+
+    fresh = sorted(filter(current, records.values()), key=lambda record: record.config.seed)
+    for record in filter(belongs, fresh):
+        variants[variant_of(record.config)].records.append(record)
+    for failure in filter(belongs, filter(current, study.failures().values())):
+        if failure.id not in records:
+            variants[variant_of(failure.config)].failures.append(failure)
     unlisted = variants.keys() - {listed.config for listed in rows}
     rows += sorted((row("other", "", config) for config in unlisted), key=lambda other: other.name)
-    return Gathered(base, rows, sum(not current(record) for record in records.values()))
+    return Gathered(base, rows, len(records) - len(fresh), fresh)

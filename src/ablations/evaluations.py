@@ -1,0 +1,50 @@
+"""Scores of finished runs on further test sets, in `results/<study>/evaluations/<name>/`."""
+
+from typing import Any
+
+import numpy as np
+
+from ablations.errors import UserError
+from ablations.files import is_sound_zip, replacing
+from ablations.records import Study
+from ablations.stored import Stored, read_folder, write
+
+SPLITS = ("dev", "test")
+"""The sets that a run scores by itself."""
+
+
+class Evaluation(Stored):
+    """`<id>.json`. The per-sentence arrays lie beside it, and hold no text."""
+
+    id: str
+    pairs: str
+    """A hash of the set's sentences."""
+    metrics: dict[str, float]
+    signature: str
+
+
+class Evaluations:
+    """Those of one study on one set."""
+
+    def __init__(self, study: Study, name: str) -> None:
+        unfit = not name.isprintable() or name[:1] in ("", ".") or set(name) & set("/\\")
+        if unfit or name.lower() in SPLITS or len(name.encode()) > 100:
+            raise UserError(f'"{name}" cannot name a test set; choose one such as --name news')
+        self.name, self.folder = name, study.results / "evaluations" / name
+
+    @staticmethod
+    def names(study: Study) -> list[str]:
+        return sorted({path.parent.name for path in study.results.glob("evaluations/*/*.json")})
+
+    def read(self) -> dict[str, Evaluation]:
+        found = read_folder(self.folder, Evaluation)
+        return {each.id: each for each in found if is_sound_zip(self.folder / f"{each.id}.npz")}
+
+    def sentences(self, run_id: str) -> dict[str, np.ndarray]:
+        with (self.folder / f"{run_id}.npz").open("rb") as file, np.load(file) as arrays:
+            return dict(arrays)
+
+    def save(self, evaluation: Evaluation, sentences: dict[str, Any]) -> None:
+        with replacing(self.folder / f"{evaluation.id}.npz") as file:
+            np.savez_compressed(file, format=evaluation.format, **sentences)
+        write(self.folder / f"{evaluation.id}.json", evaluation)
