@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ablations.files import replacing
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ COLOURS = (
 MARKERS = "osD^vPX<>h"
 INK, GREY = "#222222", "#8a8a8a"
 
-_DPI = 150
+_DPI, _PALETTE = 130, 96
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -68,7 +70,7 @@ def save_plot(plot: Plot, folder: Path, formats: tuple[str, ...] = ("png", "pdf"
         for path in paths:
             with replacing(path, durable=False) as file:
                 file.write(_png(figure) if path.suffix == ".png" else _pdf(figure))
-            figure.set_layout_engine("none")  # laying out is half the work, and it is done
+            figure.set_layout_engine(None)  # laying out is half the work, and it is done
     return paths
 
 
@@ -91,11 +93,31 @@ def _png(figure: "Figure") -> bytes:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from PIL import Image
 
-    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
-    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
-    buffer = io.BytesIO()
-    image.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(buffer, "png")
+    rgba, size = FigureCanvasAgg(figure).print_to_buffer()
+    pixels = np.frombuffer(rgba, "<u4") & 0xFFFFFF
+    colours, counts = np.unique(pixels, return_counts=True)
+    palette, nearest = _palette(colours[:, None] >> np.array([0, 8, 16]) & 255, counts)
+    entry = np.zeros(2**24, np.uint8)
+    entry[colours] = nearest
+    image, buffer = Image.frombytes("P", size, entry[pixels].tobytes()), io.BytesIO()
+    image.putpalette(palette)
+    image.save(buffer, "png")
     return buffer.getvalue()
+
+
+def _palette(colours: np.ndarray, counts: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """Each next entry is the colour that is worst off, so areas of one colour keep it exactly.
+
+    Pillow's own methods tint a light grid and its bands. Also gives each colour's entry.
+    """
+    palette, nearest = list[int](), np.zeros(len(colours), np.uint8)
+    errors = np.full(len(colours), 3 * 256**2)
+    for entry in range(min(_PALETTE, len(colours))):
+        chosen = colours[(errors * np.sqrt(counts)).argmax()]
+        distances = ((colours - chosen) ** 2).sum(axis=1)
+        nearest[distances < errors], errors = entry, np.minimum(errors, distances)
+        palette += chosen.tolist()
+    return palette, nearest
 
 
 def _pdf(figure: "Figure") -> bytes:

@@ -1,0 +1,80 @@
+"""BLEU against the cost of training."""
+
+from typing import TYPE_CHECKING, Any
+
+from ablations.reports import cells
+from ablations.reports.cells import Line
+from ablations.reports.figures import COLOURS, GREY, INK, MARKERS, Plot
+from ablations.reports.plots import labels
+from ablations.reports.results import Results
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_GROUPS, _MOST_NUMBERED = 16, 12
+
+
+def plot(results: Results) -> Plot | None:
+    base = results.scored[0]
+    lines = [
+        line
+        for line, scored in zip(results.lines, results.scored, strict=True)
+        if line["device_seconds"] and scored.same_sentences(base)
+    ]
+    if len(lines) < 2:
+        return None
+    groups: dict[str, list[Line]] = {}
+    for line in lines:
+        name = cells.group(line)
+        fits = name in groups or len(groups) < _MOST_GROUPS
+        groups.setdefault(name if fits else "other", []).append(line)
+
+    def draw(figure: "Figure") -> None:
+        axes = figure.subplots()
+        for index, (name, members) in enumerate(groups.items()):
+            colour, marker = COLOURS[index % len(COLOURS) - 1], MARKERS[index % len(MARKERS) - 1]
+            style: dict[str, Any] = {"color": colour, "fmt": marker, "elinewidth": 0.7}
+            if name == "base":
+                style |= {"color": INK, "fmt": "*", "markersize": 11, "zorder": 3}
+            axes.errorbar(
+                [line["device_seconds"] for line in members],
+                [line["bleu"] for line in members],
+                [line["bleu_sd"] or 0 for line in members],
+                **style,
+                label=labels.short(name, 24),
+            )
+        columns = len(groups) if len("".join(groups)) < 60 and len(groups) < 11 else 5
+        figure.legend(loc="outside lower center", ncols=columns, columnspacing=1)
+        _frontier(axes, lines)
+        costs = [line["device_seconds"] for line in lines]
+        if max(costs) > 4 * min(costs):
+            axes.set_xscale("log")
+            axes.set_xticks(*labels.log_ticks(*axes.get_xlim()))
+            axes.minorticks_off()
+        axes.set(xlabel="training time × devices, in seconds", ylabel="BLEU")
+        labels.headline(figure, "BLEU against training cost", results)
+
+    caption = (
+        "BLEU (mean ± standard deviation over seeds) against a run's training time × its devices. "
+        "The numbered variants have the best mean at their cost or below; this is no test. "
+        "Time depends on the hardware and on what else ran."
+    )
+    if any("mixed" in (line["note"] or "") for line in lines):
+        caption += " These runs were of mixed hardware or precision; see Table 3."
+    return Plot("cost", caption + labels.caveats(lines), (labels.WIDTH, 4.4), draw)
+
+
+def _frontier(axes: "Axes", lines: list[Line]) -> None:
+    best: list[Line] = []
+    for line in sorted(lines, key=lambda line: (line["device_seconds"], -line["bleu"])):
+        if not best or line["bleu"] > best[-1]["bleu"]:
+            best.append(line)
+    points = [(line["device_seconds"], line["bleu"]) for line in best]
+    axes.step(*zip(*points, strict=True), where="post", color=GREY, linewidth=0.7, zorder=1)
+    key = []
+    for number, line in enumerate(best[-_MOST_NUMBERED:], 1):
+        point = line["device_seconds"], line["bleu"]
+        axes.annotate(str(number), point, (-5, 3), textcoords="offset points", ha="right", size=8)
+        key.append(f"{number}  {labels.variant(line)}")
+    axes.text(1.02, 1, "\n".join(key), transform=axes.transAxes, va="top", size=8, linespacing=1.5)

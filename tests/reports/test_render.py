@@ -1,0 +1,100 @@
+import io
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from rich.cells import cell_len
+from rich.console import Console
+from studies import full_study
+
+from ablations.reports import cells, render
+from ablations.reports.outputs import write_tables
+from ablations.reports.table import Table
+
+NAMES = ["a_b & 5% <i>|x=1", "=SUM(A1)", r"\input{x} $y^2$ #1 ~", "[red]*b* `c` _d_", "ö 中 þ ж"]
+needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
+
+
+def table_of(names):
+    frame = pd.DataFrame({"name": names, "score": -1.5})
+    rows = [[name, "-1.5"] for name in names]
+    return Table(names[0], ["name", "score"], rows, frame, names, words=["name"])
+
+
+def printed(table):
+    console = Console(file=io.StringIO(), width=200)
+    console.print(render.to_terminal(table))
+    return [line.rstrip() for line in console.file.getvalue().splitlines()]
+
+
+def compiled(*paths, packages="booktabs,graphicx"):
+    """LaTeX's log."""
+    body = "\\clearpage\n".join(Path(path).read_text() for path in paths)
+    start = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
+    Path("doc.tex").write_text(f"{start}\n{body}\\end{{document}}\n")
+    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "doc.tex"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@given(st.text("ab_&%<|=*`[]()\\#$~>-+!1. ", min_size=1).filter(str.strip))
+def test_markdown_gives_any_name_back_as_text(name):
+    tokens = (
+        MarkdownIt().enable(["table", "strikethrough"]).parse(render.to_markdown(table_of([name])))
+    )
+    inline = [token.children for token in tokens if token.type == "inline"]
+    assert {child.type for children in inline for child in children} == {"text"}
+    name = " ".join(name.split())
+    texts = ["".join(child.content for child in children) for children in inline]
+    assert texts == [name, "name", "score", name, "-1.5", name]
+    assert not {"heading_open", "bullet_list_open", "ordered_list_open"} & {t.type for t in tokens}
+
+
+def test_the_csv_and_the_terminal_keep_names_as_text():
+    frame = pd.read_csv(io.StringIO(render.to_csv(table_of(NAMES).frame)))
+    assert frame.name.tolist() == [NAMES[0], f"'{NAMES[1]}", *NAMES[2:]]
+    assert frame.score.tolist() == [-1.5] * len(NAMES)
+    text = "\n".join(printed(table_of([*NAMES, "\x1b[2Jwiped"])))
+    assert all(name in text for name in NAMES)
+    assert "\x1b" not in text
+
+
+@given(st.integers(1, 30), st.text("ab= 中", min_size=1, max_size=200))
+def test_the_terminal_keeps_within_100_columns_and_cuts_no_number(columns, name):
+    numbers = [f"{1000 + index}.25 ± 0.50" for index in range(columns)]
+    header = ["name", *(f"score {index}" for index in range(columns))]
+    lines = printed(Table(name, header, [[name, *numbers]], pd.DataFrame(), [name], ["name"]))
+    assert max(map(cell_len, lines)) <= 100
+    assert all(any(number in line for line in lines) for number in numbers)
+
+
+@needs_latex
+def test_latex_compiles_whatever_the_names_and_needs_only_booktabs(workdir):
+    printable = [chr(code) * 2 for code in (*range(33, 127), *range(161, 384))]
+    render.save(table_of([*NAMES, "\n\n\x7f\x85", *printable]), workdir, "names")
+    assert "Overfull \\vbox" not in compiled("names.tex", packages="booktabs")
+    latex = Path("names.tex").read_text()
+    assert r"a\_b \& 5\% \textless{}i\textgreater{}\textbar{}x=1 & $-$1.5 \\" in latex
+    assert latex.count(r"\begin{table}") > 1
+
+
+@needs_latex
+def test_a_full_studys_tables_fit_the_page(workdir):
+    study = full_study("table3", "window", "layer_types", sentences=20, seeds=2).study
+    write_tables(study)
+    log = compiled(*study.results.glob("*.tex"))
+    assert not re.search("Overfull|Float too large", log)
+
+
+@pytest.mark.parametrize(
+    ("p", "expected"), [(0.04996, "0.049"), (0.05, "0.050"), (1, "1.000"), (1e-9, "<0.001")]
+)
+def test_a_p_value_stays_on_its_side_of_the_threshold(p, expected):
+    assert cells.p_value(p) == expected
