@@ -1,16 +1,22 @@
 """What the commands print. Results go to stdout, progress and advice to stderr."""
 
 import json
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from ablations.errors import UserError
-from ablations.records import Study
+from ablations.errors import UserError, suggest
+from ablations.evaluations import SPLITS, Evaluations
+from ablations.records import RESULTS, Study
+from ablations.tracking import offline
+
+# The functions import the reports: a run can start half a second sooner without pandas and scipy.
+if TYPE_CHECKING:
+    from ablations.reports.outputs import Tables
+    from ablations.reports.table import Table
 
 _TABLE_WIDTH = 100
 
@@ -26,19 +32,58 @@ def show_json(content: Any) -> None:
 
 
 def show_table(study: Study, split: str = "dev", *, stderr: bool = False) -> None:
-    """Write the study's table, and print it."""
-    # Not at the top: a run can start half a second sooner without pandas and scipy.
-    from ablations.reports.render import to_terminal, write_table
-    from ablations.reports.table3 import build_table
+    """Write the study's tables and print Table 3. This is quick: it draws nothing."""
+    from ablations.reports.outputs import write_tables
 
-    table = build_table(study, split)
-    paths = write_table(study, table, split)
-    console(stderr=stderr).print(to_terminal(table))
-    print(f"Written to {paths[0].with_suffix('')}.{{csv,md,tex}}\n", file=sys.stderr)
+    tables = write_tables(study, split, searches=False)
+    if len(tables.results.scored) > 1 or tables.results.scored[0].runs:
+        _print([tables.table3], stderr=stderr)
 
 
-def rebuild_tables(name: str | None, split: str) -> None:
-    studies = Study.existing(name)
+def show_all(study: Study, split: str, margin: float | None = None) -> None:
+    """Write the study's tables, plots and report, and print the tables."""
+    from ablations.reports import judging, outputs
+
+    tables = outputs.write_tables(study, split, judging.BLEU_MARGIN if margin is None else margin)
+    outputs.write_report(tables)
+    _show(tables)
+    _say_where(tables)
+
+
+def rebuild(name: str | None, split: str, margin: float) -> None:
+    from ablations.reports import judging, outputs, table1
+
+    judging.check_margin(margin)
+    measured = [folder for folder in table1.folders() if name in (None, folder.name)]
+    alone = [folder for folder in measured if split == "dev" and not Study(folder.name).exists()]
+    for folder in alone:
+        if section := outputs.write_table1(folder):
+            _print(section.tables[:1])
+            print(f"Written to {folder}/: Table 1 and its plots\n", file=sys.stderr)
+    if alone and (name or not any(RESULTS.glob("*/study.json"))):
+        return
+    for study in _scored_on(Study.existing(name), split):
+        show_all(study, split, margin)
+
+
+def conclude(study: Study, sweeps: Sequence[str], *, stderr: bool = False) -> None:
+    """What follows the last run of a sweep command."""
+    from ablations import conclusion
+
+    tables, logged = conclusion.conclude(study, sweeps, lambda each: _show(each, stderr=stderr))
+    _say_where(tables)
+    for name, address in logged.links().items():
+        print(f"{name}: {address}", file=sys.stderr)
+    mention_offline_runs(study)
+
+
+def mention_offline_runs(study: Study) -> None:
+    if advice := offline.advice(study.runs):
+        print(advice, file=sys.stderr)
+
+
+def _scored_on(studies: list[Study], split: str) -> list[Study]:
+    evaluated = {study.name: Evaluations.names(study) for study in studies}
     if split == "test":
         studies = [
             s for s in studies if any("test_bleu" in r.metrics for r in s.records().values())
@@ -47,18 +92,33 @@ def rebuild_tables(name: str | None, split: str) -> None:
             raise UserError(
                 "no run has test scores; repeat the sweep with data.test=true to add them"
             )
-    for study in studies:
-        show_table(study, split)
+    elif split != "dev":
+        studies = [study for study in studies if split in evaluated[study.name]]
+        if not studies:
+            known = {*SPLITS, *(name for names in evaluated.values() for name in names)}
+            raise UserError(f'unknown split "{split}"; {suggest(split, known)}')
+    return studies
 
 
-def conclude(study: Study, sweeps: Sequence[str], *, stderr: bool = False) -> None:
-    """What follows the last run of a sweep command."""
-    show_table(study, stderr=stderr)
-    mention_offline_runs(study)
+def _show(tables: "Tables", *, stderr: bool = False) -> None:
+    shown = [] if tables.only_searches else [tables.table3]
+    if tables.results.frame["verdict"].notna().any():
+        shown += [tables.tests, *tables.pivots.values()]
+        if (tables.findings.frame["finding"] != "not run").any():
+            shown.append(tables.findings)
+    _print([*shown, *tables.searches.values()], stderr=stderr)
 
 
-def mention_offline_runs(study: Study) -> None:
-    pattern = "*/wandb/offline-run-*"
-    if any(study.runs.glob(pattern)):
-        folder = shlex.quote(str(study.runs))
-        print(f"W&B logged offline. To upload: wandb sync {folder}/{pattern}", file=sys.stderr)
+def _print(tables: Sequence["Table"], *, stderr: bool = False) -> None:
+    from ablations.reports.terminal import to_terminal
+
+    for table in tables:
+        console(stderr=stderr).print(to_terminal(table), "")
+
+
+def _say_where(tables: "Tables") -> None:
+    from ablations.reports.render import for_split
+
+    folder, split = tables.results.study.results, tables.results.split
+    files = f"{for_split('table3', split)}.{{csv,md,tex}}, {for_split('plots', split)}/"
+    print(f"Written to {folder}/: {files}, {tables.report.name}\n", file=sys.stderr)

@@ -1,0 +1,160 @@
+"""The commands that use finished runs' weights: `translate` and `evaluate`."""
+
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ablations.cli import output
+from ablations.config.changes import Change, apply_changes, parse_overrides
+from ablations.config.data import READING_KEYS
+from ablations.config.identity import variant_name
+from ablations.config.schema import DataConfig
+from ablations.data.held_out import HeldOut, read_held_out
+from ablations.data.subwords import Subwords
+from ablations.errors import UserError, suggest
+from ablations.evaluations import SPLITS, Evaluations
+from ablations.files import write_text
+from ablations.records import Study
+from ablations.reports import lookup
+from ablations.reports.figures import save_plot
+from ablations.reports.plots import attention
+from ablations.reports.variants import gather
+from ablations.text import decode_lines
+from ablations.training.finished import (
+    MOST_MAPPED_PIECES,
+    Finished,
+    Translator,
+    choose_device,
+    pairs_of,
+)
+
+_MOST_MAPPED_LINES = 20
+
+log = logging.getLogger(__name__)
+
+
+def translate(name: str, study: str | None, accelerator: str, maps_folder: Path | None) -> None:
+    """`maps_folder` is where attention maps go, if they are wanted."""
+    (found,) = lookup.find([name], study)
+    translator = Translator(Finished(found.study, found.record), choose_device(accelerator))
+    if sys.stdin.isatty():
+        print("Type a sentence a line, then Ctrl-D.", file=sys.stderr)
+    lines = decode_lines(sys.stdin.buffer.read(), "stdin")
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    if maps_folder and not 0 < len(filled) <= _MOST_MAPPED_LINES:
+        raise UserError(
+            f"--attention draws 1 to {_MOST_MAPPED_LINES} sentences, and stdin has {len(filled)}"
+        )
+    translations = translator.translate(lines)
+    # As bytes: a translation must not depend on the locale.
+    sys.stdout.buffer.write("".join(f"{translator.text(ids)}\n" for ids in translations).encode())
+    sys.stdout.flush()
+    if maps_folder is None:
+        return
+    run = f"{found.row.name} seed={found.record.config.seed}, on {found.record.config.data.label()}"
+    for index in filled:
+        if (attended := translator.attend(lines[index], translations[index])) is None:
+            log.warning("line %d is over %d pieces, and gets no map", index + 1, MOST_MAPPED_PIECES)
+            continue
+        for plot in attention.plots(*attended, run):
+            stem = f"{found.record.id}-{index + 1}-{plot.name}"
+            path, _ = save_plot(plot._replace(name=stem), maps_folder)
+            print(f"Written to {path.with_suffix('')}.{{png,pdf}}", file=sys.stderr)
+
+
+def evaluate(
+    arguments: Sequence[str],
+    study_name: str | None,
+    name: str | None,
+    variants: Sequence[str],
+    export: Path | None,
+    accelerator: str,
+) -> None:
+    files, reading = _files_and_settings(arguments)
+    study, runs = _chosen(study_name, variants)
+    store, device = Evaluations(study, name or _name_of(files[0])), choose_device(accelerator)
+    if not (present := [run for run in runs if run.weights.exists()]):
+        raise runs[0].absence()
+    sets: dict[DataConfig, tuple[HeldOut, Subwords]] = {}
+    for run in present:
+        if (data := run.record.config.data) not in sets:
+            subwords, read_as = run.subwords(), apply_changes(run.record.config, reading).data
+            sets[data] = read_held_out(files, subwords, read_as), subwords
+    done = store.read()
+    _refuse_another_set(store, present, sets, {id_: each.pairs for id_, each in done.items()})
+    for run in runs:
+        if run not in present and run.record.id not in done:
+            log.warning("%s", run.absence())
+    base = study.base().config
+    for number, run in enumerate(present, 1):
+        config = run.record.config
+        label = f"{variant_name(base, config)} seed={config.seed}"
+        if run.record.id not in done or not run.text_path(store).exists():
+            print(f"[{number}/{len(present)}] {label}", file=sys.stderr)
+            run.evaluate(*sets[config.data], store, device)
+        if export:
+            stem = re.sub(r"[^\w=.+-]", "_", label)[:150]
+            text = run.text_path(store).read_bytes().decode()
+            write_text(export / f"{stem}_{run.record.id}.txt", text)
+    output.show_all(study, store.name)
+    where = export or f"{study.runs}/<id>/{store.name}.hyp"
+    print(f"The translations are in {where}", file=sys.stderr)
+
+
+def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Change]]:
+    names = [word for word in arguments if "=" not in word or Path(word).is_file()]
+    changes = parse_overrides(word for word in arguments if word not in names)
+    allowed = [f"data.{key}" for key in READING_KEYS]
+    for change in changes:
+        if change.key not in allowed:
+            raise UserError(
+                f"{change.place}: only how the files are read can be set here; "
+                f"{suggest(change.key, allowed)}"
+            )
+    if len(names) not in (1, 2):
+        raise UserError(f"give two aligned files or one file of pairs, not {len(names)}")
+    return [*map(Path, names)], changes
+
+
+def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, list[Finished]]:
+    """The runs of the variants named, or of every row of the table."""
+    if variants:
+        found = lookup.find(variants, study_name)
+        studies = [*{each.study.name: each.study for each in found}.values()]
+        records = [record for each in found for record in each.row.runs.records]
+    else:
+        studies = Study.existing(study_name)
+        records = [record for row in gather(studies[0]).rows for record in row.runs.records]
+    if len(studies) > 1:
+        raise UserError(f"choose one study with --study: {', '.join(s.name for s in studies)}")
+    if not records:
+        raise UserError(
+            f'the table of "{studies[0].name}" has no finished run; train some, or name a '
+            "search's run with --variant"
+        )
+    return studies[0], [Finished(studies[0], r) for r in {r.id: r for r in records}.values()]
+
+
+def _name_of(path: Path) -> str:
+    """`news` for `news.en.gz`. A run's own test set has the name `test` already."""
+    name = path.name.lstrip(".").partition(".")[0]
+    return f"{name}-2" if name.lower() in SPLITS else name
+
+
+def _refuse_another_set(
+    store: Evaluations,
+    runs: Sequence[Finished],
+    sets: dict[DataConfig, tuple[HeldOut, Subwords]],
+    before: dict[str, str],
+) -> None:
+    """`before` has a hash of the pairs that each run was scored on."""
+    pairs = {data: pairs_of(held_out) for data, (held_out, _) in sets.items()}
+    now = {run.record.id: pairs[run.record.config.data] for run in runs}
+    changed = any(before.get(run_id, digest) != digest for run_id, digest in now.items())
+    if changed or (before and not {*before.values()} & {*now.values()}):
+        raise UserError(
+            f'"{store.name}" already names a set of other sentences; give this one another '
+            f"--name, or delete {store.folder}"
+        )

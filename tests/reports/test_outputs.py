@@ -1,0 +1,157 @@
+"""`ablations tables`, on made-up records."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from PIL import Image
+from sacrebleu.metrics import BLEU
+from studies import add_lifelike, full_study, planned
+
+from ablations import UserError
+from ablations.cli import output
+from ablations.reports import figures, outputs, plots
+from ablations.reports.plots import lengths
+from ablations.reports.results import tabulate
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+HOSTILE = "_a&b%<img src=x onerror=alert(1)>|=$x^$"
+
+
+def drawn(study):
+    """Each plot's axes, by its name."""
+    found = {}
+    for plot in plots.plots(tabulate(study)):
+        plot.draw(figure := Figure(layout="constrained"))
+        found[plot.name] = figure.axes
+    return found
+
+
+def points(axes, label):
+    (line,) = (line for line in axes.lines if line.get_label() == label)
+    return line.get_xydata()
+
+
+def test_the_plots_show_the_tables_numbers():
+    study = full_study("heads", "window").study
+    table, axes = tabulate(study).frame.set_index("variant"), drawn(study)
+    assert tuple(axes) == plots.NAMES
+
+    bleu, ppl = axes["differences"]
+    one = table.loc["heads=1"]
+    assert [one.delta_low, one.delta_high] in [list(line.get_xdata()) for line in bleu.lines]
+    assert points(bleu, "the paper's")[:, 0] == pytest.approx([-0.9, -0.3, 0, -0.4])
+    assert points(ppl, "the paper's")[0, 0] == pytest.approx(100 * (5.29 / 4.92 - 1))
+
+    window = axes["factors"][1]
+    assert [tick.get_text() for tick in window.get_xticklabels()] == ["3", "5", "9", "17", "null"]
+    (curve,) = (line for line in window.lines if len(line.get_ydata()) == 5)
+    names = ["window=3", "window=5", "window=9", "window=17", "base"]
+    assert curve.get_ydata() == pytest.approx(table.bleu[names].tolist())
+
+    assert points(axes["curves"][0], "heads=1")[-1] == pytest.approx([3000, one.ppl])
+    assert len(axes["curves"][0].collections) == 5  # a band for each variant
+
+    costs = np.vstack([bars[0].get_xydata() for bars in axes["cost"][0].containers]).astype(float)
+    assert costs == pytest.approx(table[["device_seconds", "bleu"]].to_numpy())
+
+    scores, differences = axes["lengths"]
+    gap = points(scores, "r=3")[:, 1] - points(scores, "base")[:, 1]
+    assert points(differences, "r=3")[:, 1] == pytest.approx(gap)
+    assert gap.min() < table.delta_bleu["window=3"] < gap.max()
+
+
+def test_bleu_by_length_is_corpus_bleu_within_bins_that_hold_each_sentence_once():
+    (base, *_) = tabulate(full_study("positions", seeds=1).study).scored
+    bins = lengths.length_bins(base.runs[0].sentences["source_words"])
+    assert (sum(bins.values()) == 1).all()
+    for mask, ours in zip(bins.values(), lengths.bleu_by_length(base, bins)[0], strict=True):
+        sums = base.sentences("bleu")[0, mask].sum(axis=0).tolist()
+        assert ours == pytest.approx(BLEU.compute_bleu(sums[2:6], sums[6:], *sums[:2]).score)
+    assert list(lengths.length_bins(np.full(9, 7))) == ["7"]
+
+
+def test_a_png_keeps_flat_colours_exactly(workdir):
+    def draw(figure):
+        axes = figure.subplots()
+        axes.imshow(np.random.default_rng(0).random((20, 20, 3)), extent=(0, 1, 0, 1))
+        axes.axvspan(1, 3, color="#ececec")
+
+    (path,) = figures.save_plot(figures.Plot("p", "", (3, 2), draw), workdir, ("png",))
+    commonest = sorted(Image.open(path).convert("RGB").getcolors(), reverse=True)[:2]
+    assert {colour for _, colour in commonest} == {(255, 255, 255), (236, 236, 236)}
+
+
+@pytest.mark.slow
+def test_every_file_is_the_same_each_time_and_names_stay_text(capsys):
+    Path(f"{HOSTILE}.yaml").write_text(
+        "method: grid\nparameters: {model.window: {values: [3, 5]}, model.d_ff: {values: [8, 9]}}"
+    )
+    study = full_study(f"{HOSTILE}.yaml", study=HOSTILE, sentences=20, seeds=2).study
+    stored = set(study.results.rglob("*"))
+
+    def rebuilt():
+        output.rebuild(None, "dev", 0.5)
+        made = [path for path in {*study.results.rglob("*")} - stored if path.is_file()]
+        files = {path.relative_to(study.results).as_posix(): path.read_bytes() for path in made}
+        for path in made:
+            path.unlink()
+        return files
+
+    shutil.rmtree("runs")
+    files = rebuilt()
+    assert files == rebuilt()
+    assert {"findings.tex", f"pivots/{HOSTILE}.md", "plots/cost.pdf", "plots/curves.png"} < {*files}
+    page = files["report.html"].decode()
+    assert "<img src=x" not in page
+    assert "_a&amp;b%&lt;img src=x" in page
+    assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
+
+
+def test_a_report_is_drawn_again_only_if_its_records_or_margin_have_changed():
+    plan = planned("positions", seeds=1)
+    plan.save()
+
+    def written(margin=0.5):
+        tables = outputs.write_tables(plan.study, margin=margin)
+        outputs.write_report(tables, unless_current=True)
+        return tables.report.stat().st_ino, tables.report.stat().st_mtime_ns
+
+    empty = written()
+    assert written() == empty
+    assert written(0.55) != empty
+    assert outputs.is_current(plan.study)
+    plan.jobs[1].fail("crashed", "ValueError: <b>", 3)
+    assert not outputs.is_current(plan.study)
+    written()
+    assert "ValueError: &lt;b&gt;" in outputs.report_path(plan.study).read_text()
+
+
+def test_what_the_study_no_longer_supports_is_removed():
+    plan = planned("window", seeds=1)
+    plan.save()
+    left = [plan.study.results / name for name in ("plots/lengths.png", "pivots/old.csv")]
+    for path in left:
+        path.parent.mkdir()
+        path.touch()
+    output.rebuild(None, "dev", 0.5)
+    assert not any(path.exists() for path in left)
+
+
+def test_test_scores_are_shown_only_on_request(capsys):
+    plan = planned("positions", overrides=["data.test=true"], seeds=1, study="s")
+    plan.save()
+    secret = f"{add_lifelike(plan, plan.jobs[0], 30, sentences=9).metrics['test_bleu']:.2f}"
+    output.rebuild("s", "dev", 0.5)
+    texts = [path.read_text() for path in plan.study.results.glob("*.*")]
+    assert not any(secret in text for text in (*texts, capsys.readouterr().out))
+    output.rebuild("s", "test", 0.5)
+    assert secret in capsys.readouterr().out
+    assert secret in (plan.study.results / "report-test.html").read_text()
+    with pytest.raises(UserError, match='unknown split "tset"; did you mean "test"'):
+        output.rebuild("s", "tset", 0.5)
