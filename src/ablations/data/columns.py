@@ -59,6 +59,10 @@ def choose(
             raise UserError(f'{place}: there are only {width} columns; mend "data.columns"')
         return data.columns[0] - 1, data.columns[1] - 1
     if names and (found := by_name(names, data)):
+        # "id" is also the code of Indonesian.
+        ids = [n for n in found if names[n].casefold() == "id" and not _holds_sentences(rows, n)]
+        if ids and not data.columns:
+            _refuse(place, 'no text in the column "id"', names)
         return found
     if data.columns:
         _refuse(place, f"no columns {data.columns[0]} and {data.columns[1]}", names or rows[0])
@@ -76,7 +80,7 @@ def _refuse(place: str, problem: str, cells: Sequence[str]) -> NoReturn:
     shown = ", ".join(repr(cell[:30]) for cell in cells[:12])
     raise UserError(
         f'{place}: there is {problem} among {shown}; check "data.source" and "data.target", or '
-        'set "data.columns" to two names or numbers, such as [1, 2]'
+        'set "data.columns" to two names or numbers, such as [1, 2], and perhaps "data.header"'
     )
 
 
@@ -89,8 +93,8 @@ def _called(names: Sequence[str], column: int | str) -> list[int]:
     if isinstance(column, int):
         return [column - 1] if column <= len(names) else []
     plain, wanted = [name.strip().casefold() for name in names], column.strip().casefold()
-    whole = [n for n, name in enumerate(plain) if name == wanted]
-    return whole or [n for n, name in enumerate(plain) if name == f"translation.{wanted}"]
+    nested = [n for n, name in enumerate(plain) if name == f"translation.{wanted}"]
+    return nested or [n for n, name in enumerate(plain) if name == wanted]
 
 
 def _named_for(names: Sequence[str], language: str) -> list[int]:

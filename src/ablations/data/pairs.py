@@ -92,7 +92,9 @@ def _of_one_file(path: Path, data: DataConfig) -> Iterator[Pair]:
 
 
 def _one_line(cell: str) -> str:
-    return cell.replace("\r\n", " ").replace("\n", " ").strip()
+    if "\n" not in cell:
+        return cell.strip()
+    return " ".join(filter(None, map(str.strip, cell.split("\n"))))
 
 
 def _begins_with_json(path: Path, data: DataConfig) -> bool:

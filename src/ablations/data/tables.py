@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from ablations.config.schema import DataConfig
@@ -88,10 +88,7 @@ def _delimiter(path: Path, start: list[str], data: DataConfig) -> str:
         with suppress(UserError):  # the wrong one, or the sample ends inside a cell
             for _, cells in _rows(path, start, delimiter, quoted=delimiter != "\t"):
                 rows.append(cells)
-        titles = (re.sub('^"|"$', "", cell) for cells in rows[:1] for cell in cells)
-        if columns.by_name([*titles], data) or any(
-            columns.by_name(cells, data) for cells in rows[:_MOST_TITLES]
-        ):
+        if any(columns.by_name(cells, data) for cells in rows[:_MOST_TITLES]):
             return delimiter
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         agreeing = widths.total() if delimiter == "\t" else max(widths.values(), default=0)
@@ -142,16 +139,39 @@ def _uses_quotes(lines: Iterator[str]) -> bool:
 
 def _split_off_header(head: list[Row], data: DataConfig) -> tuple[int, list[str] | None, list[Row]]:
     """The line on which the table begins, its column names if any, and its first rows."""
-    top = head[:_MOST_TITLES]
+    full = [n for n, (_, cells) in enumerate(head[:_MOST_TITLES]) if _filled(cells) > 1]
     if data.header is not False:
-        for index, (line, cells) in enumerate(top):
-            above = (sum(bool(cell.strip()) for cell in row) > 1 for _, row in top[:index])
-            # Below several full rows, "source, target" is more likely a pair than a header.
-            if columns.by_name(cells, data) and sum(above) <= 3:
-                return line, cells, head[index + 1 :]
-        full = (n for n, (_, row) in enumerate(top) if sum(bool(x.strip()) for x in row) > 1)
-        index = next(full, 0)
-        if top and (data.header or columns.is_header(top[index][1])):
-            return top[index][0], top[index][1], head[index + 1 :]
-    index = next((n for n, (_, cells) in enumerate(top) if len(cells) > 1), 0)
-    return (top[index][0] if top else 1), None, head[index:]
+        # Further down, "source, target" is more likely a pair than a header.
+        headers = [n for n in full[:4] if columns.by_name(head[n][1], data)]
+        headers += [n for n in full[:1] if data.header or columns.is_header(head[n][1])]
+        for n in headers:
+            if data.header or not _recurs(head[n][1], head[n + 1 : n + 2]):
+                return head[n][0], head[n][1], head[n + 1 :]
+    first = _after_titles(head[: full[0] + 1]) if full else 0
+    return (head[first][0] if head else 1), None, head[first:]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _recurs(cells: list[str], below: list[Row]) -> bool:
+    """Some tables name the language in every row: `eng, Go., deu, Geh.`"""
+    return any(
+        row != cells and any(a == b and a[:1].isalpha() for a, b in zip(cells, row, strict=False))
+        for _, row in below
+    )
+
+
+def _after_titles(top: list[Row]) -> int:
+    """Where the pairs begin, among the rows up to the first full one.
+
+    A title that a spreadsheet has padded looks like a pair with an empty side. It is known by the
+    empty row below it.
+    """
+    first = 0
+    for n, ((line, cells), (next_line, _)) in enumerate(pairwise(top)):
+        is_gap = not _filled(cells) or next_line > line + 1
+        if is_gap or len(cells) == 1 or cells[0] == "sep=":
+            first = n + 1
+    return first

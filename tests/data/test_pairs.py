@@ -1,0 +1,218 @@
+import csv
+import gzip
+import io
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ablations import UserError
+from ablations.config.schema import DataConfig
+from ablations.data.pairs import read_files
+from corpora import write_aligned
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+PAIRS = [
+    ("Go on, then.", "Na los; geh."),
+    ('"Stop, he said.', '"Halt, sagte er.'),
+    ("NA", "null"),
+    ('"All of it quoted."', '"Alles zitiert."'),
+    ("", "Nur eine Seite"),
+    ('It is 5" long', "a\rb\x85c\u2028d"),
+    ("007", "1.50"),
+    ("The end", "Das Ende"),
+]
+PLAIN = [(f"Line {n} here.", f"Zeile {n} hier.") for n in range(6)]
+
+
+def read(content, name="pairs.txt", **settings):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_files([[name]], DataConfig(**settings)))
+
+
+def written(rows, delimiter=",", **options):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, **options).writerows(rows)
+    return file.getvalue()
+
+
+def raw(rows):
+    return "".join("\t".join(row) + "\n" for row in rows)
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+FORMS = {
+    "tsv with quotes as text": raw(PAIRS),
+    "tsv from a csv writer": written(PAIRS, "\t"),
+    "tsv, all quoted": written([("en", "de"), *PAIRS], "\t", quoting=csv.QUOTE_ALL),
+    "tsv with numbers for a header": raw([("1", "2"), *PAIRS]),
+    "tsv with a title": "My corpus\n\n" + raw(PAIRS),
+    "tsv with a padded title": "My corpus\t\n\t\n" + raw(PAIRS),
+    "tsv with credits": raw((*pair, f"CC-BY 2.0 #{n} (x)") for n, pair in enumerate(PAIRS)),
+    "tsv with ids": raw((f"s{n}", a, str(n), b) for n, (a, b) in enumerate(PAIRS)),
+    "tsv with languages": raw(("eng", a, "deu", b) for a, b in PAIRS),
+    "blank end": raw(PAIRS) + "\n \n\t\n",
+    "csv": written(PAIRS),
+    "semicolons": written([("English", "German"), *PAIRS], ";"),
+    "excel's hint": "sep=;\r\n" + written(PAIRS, ";"),
+    "titles": written([("Report", ""), ("Made", "today"), (), ("EN", " DE "), *PAIRS]),
+    "other order": written([("de_text", "note", "en-US"), *((b, "a b", a) for a, b in PAIRS)]),
+    "roles": written([("", "tgt", "src"), *((n, b, a) for n, (a, b) in enumerate(PAIRS))]),
+    "unknown header": written([("question", "answer"), *PAIRS]),
+    "joined by cat": written([("en", "de"), *PAIRS[:3], ("en", "de"), *PAIRS[3:]]),
+    "json": json_lines({"de": b, "id": 1, "en": a or None} for a, b in PAIRS),
+    "nested json": json_lines({"translation": {"de": b, "en": a, "fr": "x"}} for a, b in PAIRS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("save", [str.encode, lambda text: gzip.compress(text.encode("utf-16"))])
+def test_every_form_gives_the_same_pairs(form, save):
+    assert read(save(FORMS[form])) == PAIRS
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet_gives_them_too(nested):
+    pyarrow = pytest.importorskip("pyarrow")
+    records = [{"de": b, "en": a or None} for a, b in PAIRS]
+    records = [{"id": "x", "translation": r} for r in records] if nested else records
+    file = io.BytesIO()
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(records), file)
+    assert read(file.getvalue(), "p.parquet") == read(gzip.compress(file.getvalue())) == PAIRS
+    with pytest.raises(UserError, match=r"p\.parquet is not sound Parquet"):
+        read(file.getvalue()[:-20], "p.parquet")
+
+
+def test_parquet_without_its_package_names_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UserError, match="pip install pyarrow"):
+        read(b"PAR1", "p.parquet")
+
+
+SIDE = st.text('xy "\t,;\r\n\x85\\', max_size=8).map(lambda text: f"x{text}y") | st.just('"x"')
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.tuples(SIDE, SIDE), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(pairs, delimiter, quoting):
+    content = written([("en", "de"), *pairs], delimiter, quoting=quoting)
+    # Lines that each hold a tab are rows, unless the config says that quotes count.
+    quoted = any({"\t", "\n"} <= set(a + b) for a, b in pairs) or None
+    expected = [tuple(re.sub(r"\s*\n\s*", " ", side) for side in pair) for pair in pairs]
+    assert read(content, quoted=quoted) == expected
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [('"Opens here', "Auf"), ('and closes"', "zu")],
+        [('"Opens here', 'und schließt"')],
+        [('"Hello."', '"Hallo."'), *PLAIN],
+        [*PLAIN * 50, ('"a ""b"""', "c"), ('say "b"', "c")],
+        [("English", "Englisch"), *PLAIN],
+        [("No", "Nein"), *PLAIN, ("source", "target")],
+        [("Only one side", ""), *PLAIN],
+    ],
+)
+def test_text_is_not_taken_for_quoting_or_a_header(pairs):
+    assert read(raw(pairs)) == pairs
+
+
+def test_a_row_number_is_not_taken_for_indonesian():
+    records = ({"id": n, "translation": {"en": a, "id": b}} for n, (a, b) in enumerate(PLAIN))
+    assert read(json_lines(records), target="id") == PLAIN
+    with pytest.raises(UserError, match='no text in the column "id"'):
+        read(raw([("id", "en", "b"), *((str(n), *p) for n, p in enumerate(PLAIN))]), target="id")
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "setting"),
+    [
+        (raw([("en", "fr"), *PLAIN]), ":1: there is no single column", {"columns": (1, 2)}),
+        (
+            raw([("input", "Mine", "output", "ref"), *((a, b, b, "?") for a, b in PLAIN)]),
+            ":1: there is no telling",
+            {"columns": ("input", "mine")},
+        ),
+        (raw([*PLAIN[:5], (*PLAIN[5], "more")]), ":6: 3 columns where", {"columns": (1, 2)}),
+        ("".join(f"{a};{b};,\n" for a, b in PLAIN), ':1: either "," or ";"', {"delimiter": ";"}),
+        ("".join(f"{a}~{b}\n" for a, b in PLAIN), ":1: expected a pair", {"delimiter": "~"}),
+        (
+            "".join(f'{a},{b},"\n' for a, b in [("en", "de"), *PLAIN[:5]])
+            + ",".join(PLAIN[5])
+            + ',"',
+            r":\d: a quoted cell does not end",
+            {"quoted": False, "delimiter": ","},
+        ),
+        (
+            raw([("é", "en", "de"), *(("", *p) for p in PLAIN)]).encode("cp1252"),
+            ":1: not valid",
+            {"encoding": "cp1252"},
+        ),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_setting_that_settles_it(content, message, setting):
+    with pytest.raises(UserError, match=rf"pairs\.txt{message}.*data\.{next(iter(setting))}"):
+        read(content)
+    assert read(content, **setting) == PLAIN
+
+
+def test_a_header_can_be_declared_or_denied():
+    assert read(raw([("links", "rechts"), *PLAIN]), header=True) == PLAIN
+    assert read(raw([("1", "2"), *PLAIN]), header=False) == [("1", "2"), *PLAIN]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", " holds no pairs"),
+        ("en,de\n", " holds no pairs"),
+        (raw(PLAIN) + "no tab\n", ":7: 1 column"),
+        ('{"en": "a", "de": "b"}\n\n{"en": "a"', ":3: expected one JSON object a line"),
+        ('{"en": "a", "de": "b"}\n{"en": "a"}', ':2: "de" is missing'),
+        ('{"en": "a", "de": ["b"]}', ':1: "de" is not text'),
+        ('{"en": "a", "de": "\\ud83d"}', ':1: "de" is not text'),
+        pytest.param('{"en": "a", "de": "b"}\n' + "[" * 99_999, ":2: expected one", id="deep"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_line(content, message):
+    with pytest.raises(UserError, match=re.escape(f"pairs.txt{message}")):
+        read(content)
+
+
+def test_aligned_files_may_differ_in_how_they_end():
+    pairs = [*PAIRS[:3], ("", ""), *PAIRS[3:]]
+    files = write_aligned("a", pairs)
+    Path("a.en").write_bytes(Path("a.en").read_bytes().replace(b"\n", b"\r\n") + b"\r\n\r\n")
+    Path("a.de").write_bytes(Path("a.de").read_bytes()[:-1].decode().encode("utf-16"))
+    assert list(read_files([files, files], DataConfig())) == pairs * 2
+
+
+def test_sides_of_unequal_length_get_both_counts(caplog):
+    files = write_aligned("a", PLAIN)
+    Path("a.de").write_text("eins\nzwei\n\n")
+    with pytest.raises(UserError, match=r"a\.en has 6 lines but a\.de has 2"):
+        list(read_files([files], DataConfig()))
+    files = write_aligned("a", [*PLAIN, ("last", "")])
+    assert list(read_files([files], DataConfig()))[-1] == ("last", "")
+    assert "a.de ends in a blank line" in caplog.text
+
+
+def test_files_in_the_wrong_roles_are_refused():
+    with pytest.raises(UserError, match="swap the two files"):
+        list(read_files([write_aligned("a", PLAIN)[::-1]], DataConfig()))
+    Path("x").write_text(raw(PLAIN))
+    with pytest.raises(UserError, match=re.escape("[[x], [x]]")):
+        list(read_files([["x", "x"]], DataConfig()))
