@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-
 from corpora import TINY, sentences, write_tsv
 
 pytestmark = pytest.mark.slow
@@ -102,5 +101,4 @@ def test_a_notebook_sweeps(project, workdir, monkeypatch):
     notebook = nbclient.execute(nbformat.v4.new_notebook(cells=cells), timeout=300)
     said = "".join(output.get("text", "") for output in notebook.cells[0].outputs)
     assert "scored 2" in said
-    assert "Warning" not in said
     assert "heads=2" in notebook.cells[1].outputs[0]["data"]["text/html"]

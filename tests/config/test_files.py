@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
+from studies import planned
 from typer.testing import CliRunner
 
 from ablations import UserError, load_config
 from ablations.cli.app import app
 from ablations.config.yaml_files import SHIPPED, read_mapping
-from studies import planned
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
+from corpora import TINY, sentences, write_tsv
 
 import ablations
 from ablations.records import Study
-from corpora import TINY, sentences, write_tsv
 
 
 @pytest.mark.slow

@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from corpora import write_aligned
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ablations import UserError
 from ablations.config.schema import DataConfig
 from ablations.data.pairs import read_files
-from corpora import write_aligned
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+from corpora import TINY, own, sentences, training_text, write_aligned, write_tsv
+from studies import planned
 
 from ablations import UserError, load_config
 from ablations.config.identity import run_id, variant_of
@@ -14,8 +16,6 @@ from ablations.data import pinning
 from ablations.data.corpora import fingerprint
 from ablations.data.prepared import prepare
 from ablations.tokens import EOS, UNK
-from corpora import TINY, own, sentences, training_text, write_aligned, write_tsv
-from studies import planned
 
 pytestmark = pytest.mark.usefixtures("workdir", "cache")
 
@@ -78,7 +78,10 @@ def test_true_and_false_switch_a_test_set_of_files():
 def test_a_run_never_trains_on_a_file_that_changed_after_planning(cache):
     data = plan().jobs[0].config.data
     write_tsv("a.tsv", sentences(300, 1))
-    with pytest.raises(UserError, match=r"has changed since its runs were planned.*a\.tsv"):
+    with pytest.raises(UserError, match=r"has changed since its runs were planned.*\n.*a\.tsv"):
+        prepare(data)
+    Path("a.tsv").write_bytes(b"\xff")
+    with pytest.raises(UserError, match=r"^[^/]*can no longer be read[^/]*\n.*a\.tsv:1"):
         prepare(data)
     assert not [path for path in (cache / "prepared").iterdir() if path.is_dir()]
     write_tsv("a.tsv", sentences())
@@ -188,6 +191,9 @@ def test_an_existing_model_counts_by_its_content_and_can_be_swept():
     assert len({run_id(job.config, job.fingerprint) for job in runs}) == 3
     with pytest.raises(UserError, match="has 151 pieces, which decides"):
         plan("train: a.tsv, subwords: in/m.model", "data.vocab_size=99")
+    Path("s.yaml").write_text("method: grid\nparameters: {data.vocab_size: {value: 99}}")
+    with pytest.raises(UserError, match="has 151 pieces, which decides"):
+        plan("train: a.tsv, subwords: in/m.model", sweep="s.yaml")
     for content in (b"", b"a\t-1\n"):
         Path("bad").write_bytes(content)
         with pytest.raises(UserError, match="bad is no SentencePiece model"):
@@ -204,3 +210,13 @@ def test_a_config_object_keeps_its_files_in_another_folder(monkeypatch):
     Path("else").mkdir()
     monkeypatch.chdir("else")
     assert jobs(planned("lr", config=config, study="mine", seeds=1)) == expected
+
+
+def test_a_stored_base_plans_the_same_runs_with_no_data_at_hand(cache):
+    learn_theirs("m.model", vocab_size=150)
+    first = plan("train: a.tsv, test: a.tsv, subwords: m.model, concat: 2")
+    Path("mine.yaml").write_text(first.base.config.model_dump_json())
+    for name in ("a.tsv", "m.model"):
+        Path(name).unlink()
+    shutil.rmtree(cache)
+    assert jobs(planned("lr", config="mine.yaml", seeds=1)) == jobs(first)

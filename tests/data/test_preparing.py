@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from corpora import own, sentences, training_text, write_aligned, write_tsv
 from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu.metrics import BLEU
@@ -26,7 +27,6 @@ from ablations.data.subwords import Subwords, WordByWord
 from ablations.model.transformer import Transformer
 from ablations.tokens import EOS, MAX_PIECES
 from ablations.training import evaluation
-from corpora import own, sentences, training_text, write_aligned, write_tsv
 
 pytestmark = pytest.mark.usefixtures("workdir", "cache")
 

@@ -7,12 +7,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from corpora import sentences, training_text
 
 from ablations import load_config
 from ablations.data import download, wmt14
 from ablations.data.download import DataUnavailable, fetch
 from ablations.data.prepared import prepare
-from corpora import sentences, training_text
 
 TRAIN = [sentences(100), [*sentences(100, 100), ("", "Leer")], [("One\rline.", "Eine Zeile.")]]
 DEV, TEST = [("AT&T <said> so.", "Ja &amp; nein."), *sentences(3, 300)], list(sentences(4, 310))

@@ -51,7 +51,7 @@ def _training(train: dict[str, Any], data: DataConfig) -> list[str]:
     ]
 
 
-def _lengths(summary: dict[str, Any], splits: list[str], data: DataConfig) -> rich.table.Table:
+def _lengths(summary: dict[str, Any], splits: Sequence[str], data: DataConfig) -> rich.table.Table:
     grid = rich.table.Table("set", "side", box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for name in ("pairs", "pieces", "mean", "median", "95%", "longest"):
         grid.add_column(name, justify="right")

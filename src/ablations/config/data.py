@@ -29,7 +29,8 @@ _FILE_OF_PAIRS = re.compile(r".*\.(tsv|csv|jsonl?|ndjson|parquet)(\.(gz|bz2|xz))
 
 
 def is_pinned(value: object) -> TypeGuard[str]:
-    return isinstance(value, str) and re.fullmatch(PIN + "[0-9a-f]{16}", value) is not None
+    """A SentencePiece model's pin ends in its size, which plans then know without the file."""
+    return isinstance(value, str) and bool(re.fullmatch(PIN + r"[0-9a-f]{16}(-\d{1,9})?", value))
 
 
 def anchored(value: Any, folder: Path) -> Any:

@@ -54,7 +54,7 @@ def read_parquet(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """`{"translation": {"en": ...}}` has the field `translation.en`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], tuple):  # Parquet's maps
             value = dict(value)

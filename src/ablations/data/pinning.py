@@ -51,8 +51,9 @@ def pin(data: DataConfig) -> DataConfig:
         if isinstance(parts := getattr(data, split), tuple):
             reading = data.model_dump(include={*READING_KEYS, "source", "target"})
             update[split] = _pin_pairs(Location(parts=parts, reading=reading), split)
-    if data.subwords and not is_pinned(data.subwords):
-        update |= _pin_subwords(data.subwords)
+    if data.subwords:
+        model = data.subwords if is_pinned(data.subwords) else _pin_subwords(data.subwords)
+        update |= {"subwords": model, "vocab_size": int(model.partition("-")[2] or data.vocab_size)}
     if data.train and data.test is True:
         update["test"] = False
     if data.corpus or data.dev:
@@ -63,9 +64,14 @@ def pin(data: DataConfig) -> DataConfig:
 def read_pinned(pin: str, split: str) -> Iterator[Pair]:
     """Raises at the end if they were not the pinned pairs, so keep nothing until then."""
     location, found = _locate(pin, split), _Digest()
-    for chunk in chunks(_read(location)):
-        found.add(chunk)
-        yield from chunk
+    try:
+        for chunk in chunks(_read(location)):
+            found.add(chunk)
+            yield from chunk
+    except UserError as error:
+        raise DataUnavailable(
+            f'"data.{split}" can no longer be read as it was when its runs were planned\n  {error}'
+        ) from None
     if found.pin != pin:
         raise _changed(location, split)
 
@@ -73,7 +79,7 @@ def read_pinned(pin: str, split: str) -> Iterator[Pair]:
 def read_pinned_subwords(pin: str) -> bytes:
     location = _locate(pin, "subwords")
     model = Path(location.parts[0][0]).read_bytes()
-    if _pin_of(model) != pin:
+    if not pin.startswith(_pin_of(model)):
         raise _changed(location, "subwords")
     return model
 
@@ -136,7 +142,7 @@ def _pin_pairs(location: Location, split: str) -> str:
     return known.pin
 
 
-def _pin_subwords(name: str) -> dict[str, Any]:
+def _pin_subwords(name: str) -> str:
     from ablations.data.subwords import Subwords
 
     location = Location(parts=((name,),))
@@ -148,8 +154,9 @@ def _pin_subwords(name: str) -> dict[str, Any]:
         size = 0
     if size < 8:
         raise UserError(f'{name} is no SentencePiece model; give "data.subwords" a .model file')
-    _keep(_note(cache_folder() / "files", _pin_of(model)), location)
-    return {"subwords": _pin_of(model), "vocab_size": size}
+    pin = f"{_pin_of(model)}-{size}"
+    _keep(_note(cache_folder() / "files", pin), location)
+    return pin
 
 
 def _states(location: Location, key: str) -> list[tuple[int, int, int, int]]:
@@ -179,10 +186,11 @@ def _locate(pin: str, key: str) -> Location:
 
 
 def _changed(location: Location, key: str) -> DataUnavailable:
-    names = ", ".join(name for part in location.parts for name in part)
+    """The first line goes into a failure under `results/`, so the paths come after it."""
+    names = "".join(f"\n  {name}" for part in location.parts for name in part)
     return DataUnavailable(
-        f'"data.{key}" has changed since its runs were planned ({names}); '
-        "restore it, or sweep again to train on it as it is now"
+        f'"data.{key}" has changed since its runs were planned; '
+        f"restore it, or sweep again to use it as it is now{names}"
     )
 
 
