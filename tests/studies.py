@@ -10,6 +10,11 @@ from ablations.records import Record
 from ablations.reports.paper import paper_row
 from ablations.sweeps import requests
 
+FULL_OVERRIDES = [
+    *("model.d_model=128", "model.d_ff=512", "train.steps=3000", "train.eval_every=500"),
+    "data.test=true",
+]
+
 
 def planned(*sweeps, config="toy", overrides=(), study=None, seeds=None):
     changes = parse_overrides(overrides)
@@ -87,8 +92,7 @@ def _point(step, ppl):
 
 def full_study(*sweeps, sentences=200, **options):
     """Made-up records for every run: the paper's differences, doubled, where it has any."""
-    overrides = ["model.d_model=128", "model.d_ff=512", "train.steps=3000", "train.eval_every=500"]
-    plan = planned(*sweeps, overrides=[*overrides, "data.test=true"], **{"study": "full"} | options)
+    plan = planned(*sweeps, overrides=FULL_OVERRIDES, **{"study": "full"} | options)
     plan.save()
     for job in plan.jobs:
         if paper := paper_row(plan.base.config, job.config):

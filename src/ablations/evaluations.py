@@ -1,12 +1,12 @@
 """Scores of finished runs on further test sets, in `results/<study>/evaluations/<name>/`."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ablations.errors import UserError
 from ablations.files import is_sound_zip, replacing
-from ablations.records import Study
 from ablations.stored import Stored, read_folder, write
 
 SPLITS = ("dev", "test")
@@ -24,17 +24,17 @@ class Evaluation(Stored):
 
 
 class Evaluations:
-    """Those of one study on one set."""
+    """Those on one set, of the study whose folder is `results`."""
 
-    def __init__(self, study: Study, name: str) -> None:
+    def __init__(self, results: Path, name: str) -> None:
         unfit = not name.isprintable() or name[:1] in ("", ".") or set(name) & set("/\\")
         if unfit or name.lower() in SPLITS or len(name.encode()) > 100:
             raise UserError(f'"{name}" cannot name a test set; choose one such as --name news')
-        self.name, self.folder = name, study.results / "evaluations" / name
+        self.name, self.folder = name, results / "evaluations" / name
 
     @staticmethod
-    def names(study: Study) -> list[str]:
-        return sorted({path.parent.name for path in study.results.glob("evaluations/*/*.json")})
+    def names(results: Path) -> list[str]:
+        return sorted({path.parent.name for path in results.glob("evaluations/*/*.json")})
 
     def read(self) -> dict[str, Evaluation]:
         found = read_folder(self.folder, Evaluation)

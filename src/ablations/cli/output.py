@@ -83,7 +83,7 @@ def mention_offline_runs(study: Study) -> None:
 
 
 def _scored_on(studies: list[Study], split: str) -> list[Study]:
-    evaluated = {study.name: Evaluations.names(study) for study in studies}
+    evaluated = {study.name: Evaluations.names(study.results) for study in studies}
     if split == "test":
         studies = [
             s for s in studies if any("test_bleu" in r.metrics for r in s.records().values())

@@ -74,7 +74,8 @@ def evaluate(
 ) -> None:
     files, reading = _files_and_settings(arguments)
     study, runs = _chosen(study_name, variants)
-    store, device = Evaluations(study, name or _name_of(files[0])), choose_device(accelerator)
+    store = Evaluations(study.results, name or _name_of(files[0]))
+    device = choose_device(accelerator)
     if not (present := [run for run in runs if run.weights.exists()]):
         raise runs[0].absence()
     sets: dict[DataConfig, tuple[HeldOut, Subwords]] = {}

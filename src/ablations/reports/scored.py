@@ -136,9 +136,9 @@ def _reader(study: Study, split: str) -> Callable[[Record], Run | None]:
 
     if split in SPLITS:
         return own
-    if split not in (names := Evaluations.names(study)):
+    if split not in (names := Evaluations.names(study.results)):
         raise UserError(f'unknown split "{split}"; {suggest(split, [*SPLITS, *names])}')
-    store = Evaluations(study, split)
+    store = Evaluations(study.results, split)
     evaluations = store.read()
 
     def evaluated(record: Record) -> Run | None:

@@ -1,0 +1,48 @@
+"""How long tables, plots and the report take. The studies' records are made up."""
+
+import shutil
+import statistics
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+from ablations.reports import table1
+from benchmarks.measuring import judge, show
+from benchmarks.whole_runs import command
+from tests.studies import FULL_OVERRIDES, full_study
+
+_DEV_SENTENCES = 1014
+"""As in Multi30k."""
+_LARGE_GRID = f"""\
+method: grid
+parameters:
+  model.d_ff: {{values: [64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048]}}
+  train.lr_scale: {{values: [{", ".join(f"x{n}/10" for n in range(1, 21))}]}}
+"""
+
+
+def tables(rounds: int) -> None:
+    """With Table 1, if `make complexity` has measured it here."""
+    measured = [folder.resolve() for folder in table1.folders()[:1]]
+    with tempfile.TemporaryDirectory() as folder:
+        with chdir(folder):
+            plan = full_study("all", config="multi30k", sentences=_DEV_SENTENCES)
+            for source in measured:
+                shutil.copy(source / "complexity.json", plan.study.results)
+        what = f"a full study ({len(plan.jobs)} records, {'with' if measured else 'no'} Table 1)"
+        seconds = statistics.median(command(folder, "tables")[0] for _ in range(rounds))
+        judge(f"tables of {what}", seconds, " s", most=20)
+        command(folder, "tables", "--split=test")
+        size = sum(p.stat().st_size for p in Path(folder, "results").rglob("*") if p.is_file())
+        show("its results/, with the test set's tables", f"{size / 1e6:.1f} MB")
+    with tempfile.TemporaryDirectory() as folder:
+        with chdir(folder):
+            Path("large.yaml").write_text(_LARGE_GRID)
+            plan = full_study("large.yaml", config="multi30k", seeds=5, sentences=_DEV_SENTENCES)
+        overrides = [*FULL_OVERRIDES, "--config=multi30k", "--study=full", "--seeds=5"]
+        seconds = statistics.median(
+            command(folder, "sweep", "large.yaml", *overrides, "--dry-run")[0]
+            + command(folder, "tables")[0]
+            for _ in range(rounds)
+        )
+        judge(f"planning and tables of {len(plan.jobs):,} records", seconds, " s", most=20)

@@ -1,0 +1,161 @@
+"""The report and Optuna's dashboard, over HTTP and in a real browser."""
+
+import http.client
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import optuna
+import pytest
+from studies import add_record, full_study, planned
+
+from ablations import UserError
+from ablations.cli import dashboards
+from ablations.reports import outputs
+from ablations.reports.results import tabulate
+
+FLAGS = "gpu quic background-networking component-update sync"
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def get(address, **headers):
+    parts = urlsplit(address)
+    connection = http.client.HTTPConnection(parts.netloc)
+    try:
+        connection.request("GET", parts.path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    finally:
+        connection.close()
+
+
+@pytest.fixture
+def plan():
+    plan = planned("positions", study="a b&c", seeds=1)
+    plan.save()
+    return plan
+
+
+@pytest.fixture
+def page():
+    """`page.problems` has script errors, and requests that leave the machine."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        flags = [f"--disable-{flag}" for flag in FLAGS.split()]
+        browser = driver.chromium.launch(executable_path=chromium, args=flags)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.problems = []
+        page.on("pageerror", lambda error: page.problems.append(error))
+        page.on("dialog", lambda dialog: (page.problems.append(dialog), dialog.dismiss()))
+        outside = re.compile(r"^https?://(?!127\.0\.0\.1:)")
+        page.route(outside, lambda route: (page.problems.append(route.request.url), route.abort()))
+        yield page
+        browser.close()
+
+
+def test_only_reports_are_served_and_they_follow_the_records(plan):
+    with dashboards.serving([plan.study], 0, None) as (address, links):
+        report = links["a b&c"]["report"]
+        assert address.startswith("http://127.0.0.1:")
+        assert f'<a href="{report}">' in get(f"{address}/")[1]
+        assert "0 finished runs" in get(report)[1]
+        add_record(plan, plan.jobs[0])
+        assert "1 finished run" in get(report)[1]
+        for name in ("study.json", "../../results/a%20b%26c/study.json"):
+            assert get(report.replace("report.html", name))[0] == 404
+        assert get(report, Host="elsewhere.example")[0] == 403
+        assert get(report, Host="localhost:1234")[0] == 200
+
+
+def test_a_port_in_use_is_refused_only_if_it_was_asked_for(plan, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(UserError, match="--port"), dashboards.serving([plan.study], port, None):
+            pass
+        monkeypatch.setattr(dashboards, "_PORT", port)
+        with dashboards.serving([plan.study], None, None) as (address, _):
+            assert urlsplit(address).port != port
+
+
+def test_a_storage_takes_the_journals_place(plan):
+    pytest.importorskip("optuna_dashboard")
+    optuna.create_study(storage="sqlite:///shared.db", study_name="shared search")
+    with dashboards.serving([plan.study], 0, "sqlite:///shared.db") as (_, links):
+        studies = links["a b&c"]["Optuna"].replace("dashboard", "api/studies")
+        assert "shared search" in get(studies)[1]
+    with pytest.raises(UserError, match="--storage") as refusal:
+        dashboards.serve(None, 0, "nonsense://me:secret@127.0.0.1/db")
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_the_report_needs_no_other_file_and_its_tables_sort(page):
+    name = "<img src=x onerror=alert(1)>"
+    study = full_study("d_model", "big", "window", study=name, sentences=20).study
+    outputs.write_report(outputs.write_tables(study))
+    frame, alone = tabulate(study).frame, shutil.copy(outputs.report_path(study), "alone.html")
+    shutil.rmtree("results")
+    page.goto(Path(alone).resolve().as_uri())
+    assert page.locator("h1").inner_text() == name
+    sections = ["Findings", "Table 3", "Plots", "Tests", "Table 1", "Method", "Provenance"]
+    assert page.locator("h2").all_inner_texts() == sections
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+    assert page.evaluate(
+        "[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
+
+    table = page.locator("section", has=page.locator("h2", has_text="Table 3")).locator("table")
+
+    def after_a_click_on(heading):
+        table.get_by_role("button", name=re.compile(f"^{heading}")).click()
+        return [
+            float(text.split()[0]) for text in table.locator("td:has-text('±')").all_inner_texts()
+        ]
+
+    def by(column, **options):
+        return pytest.approx(frame.sort_values(column, **options).bleu.tolist(), abs=0.006)
+
+    assert after_a_click_on("BLEU") == by("bleu")
+    assert after_a_click_on("BLEU") == by("bleu", ascending=False)
+    assert after_a_click_on("BLEU") == pytest.approx(frame.bleu.tolist(), abs=0.006)
+    assert after_a_click_on("ΔBLEU") == by("delta_bleu")  # signed, and base's blank comes last
+    assert after_a_click_on("cost")[-1] == pytest.approx(frame.bleu[3], abs=0.006)  # big's minutes
+    assert not page.problems
+
+
+@pytest.mark.slow
+def test_the_command_serves_the_report_and_optunas_dashboard_until_it_is_stopped(page):
+    pytest.importorskip("optuna_dashboard")
+    plan = planned("heads", seeds=1)
+    plan.save()
+    for job in plan.jobs:
+        add_record(plan, job)
+    command = [sys.executable, "-m", "ablations"]
+    sweep = [*command, "sweep", "heads", "--config=toy", "--seeds=1"]  # which fills the journal
+    subprocess.run(sweep, check=True, env=os.environ | {"WANDB_MODE": "disabled"})
+    with subprocess.Popen(
+        [*command, "dashboard", "--port=0"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            page.goto(server.stdout.readline().split()[-1])
+            page.get_by_role("link", name="report").click()
+            assert "synthetic" in page.locator(".banner").inner_text()
+            page.go_back()
+            page.get_by_role("link", name="Optuna").click()
+            page.get_by_text(re.compile(r"heads-\w+")).first.click()
+            best = max(record.metrics["dev_bleu"] for record in plan.study.records().values())
+            page.get_by_text(str(best)[:8]).first.wait_for()
+            page.locator(".scatterlayer .point").nth(4).wait_for()
+            assert not page.problems
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert server.returncode == 0
