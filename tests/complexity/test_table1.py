@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from studies import add_record, planned
 
 from ablations import UserError, measurements
 from ablations.complexity.measuring import Sizes, counts_of, paths_of
@@ -79,6 +80,28 @@ def test_disagreements_and_sizes_that_do_not_fit_are_shown(folder):
     ]
     assert ["gru", "256", "does not fit", "does not fit", "", ""] in cost.rows
     assert cost.frame.query("layer == 'scores'").fits.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(("window", "base"), [("null", "attention"), ("5", "restricted")])
+def test_in_a_study_each_layer_type_has_its_bleu_beside_its_cost(found, workdir, window, base):
+    plan = planned("layer_types", overrides=[f"model.window={window}"], study="mine", seeds=1)
+    plan.save()
+    assert len(plan.jobs) == len(LAYERS) - 1
+    bleu = {
+        layer: add_record(plan, job, accuracy).metrics["dev_bleu"]
+        for layer, job, accuracy in zip((base, "lstm"), plan.jobs, (0.5, 0.6), strict=False)
+    }
+    measurements.save(plan.study.results, found)
+    assert table1.frame("mine").set_index("layer").bleu.dropna().to_dict() == pytest.approx(bleu)
+
+
+@pytest.mark.slow
+def test_tables_and_plots_are_written_even_if_nothing_fits(found, folder):
+    timings = [timing.model_copy(update={"cost": None}) for timing in found.timings]
+    measurements.save(folder, found.model_copy(update={"timings": timings}))
+    table1.write(folder)
+    assert pd.read_csv(folder / "table1.csv").time_agrees.isna().all()
+    assert len(list(folder.glob("plots/*.png"))) == 3
 
 
 def test_a_wrong_order_does_not_agree(found, monkeypatch):

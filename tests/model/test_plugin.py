@@ -57,6 +57,8 @@ def test_the_example_gets_each_sentence_as_if_it_were_alone(module):
         ("(config.d_model,", "(config.width,", "AttributeError at my_layers.py:14"),
         ("self.gate(x).sigmoid() * ", "", r"given \(3, 12, 16\), it returned \(3, 1, 16\)"),
         ("self.value(mean)", "self.value(mean), None", "returned a tuple"),
+        ("Linear(config.d_model, ", "LazyLinear(", "has a lazy module"),
+        ("x: Tensor, mask: Tensor", "x", r"TypeError .* called as layer\(x, mask\)"),
         ("self.value(mean)", "mean", '"value.weight" gets no gradient'),
         ("/ mask.sum(dim=1)[:, None, None]", "/ x.shape[1]", "depends on its padding"),
         ("/ mask.sum(dim=1)", "/ (~mask).sum(dim=1)", "not finite"),

@@ -18,6 +18,8 @@ from ablations.measurements import Cost
 
 # oneDNN does not say why it could not make a primitive.
 _NO_MEMORY = re.compile(r"alloc|out of memory|could not (create|execute) a primitive", re.I)
+_REFUSED = os.EX_TEMPFAIL
+"""The exit code after an allocation has failed."""
 
 
 def free_memory(device: torch.device) -> int:
@@ -46,7 +48,7 @@ class Stopwatch:
         except (EOFError, ConnectionError):
             self.process.join()
         # The system kills a process that takes too much; a library that is refused may abort.
-        if -(self.process.exitcode or 0) not in (signal.SIGKILL, signal.SIGABRT):
+        if self.process.exitcode not in (_REFUSED, -signal.SIGKILL, -signal.SIGABRT):
             raise RuntimeError(f"timing {layer} at n = {n} ended with {self.process.exitcode}")
         self._pipe.close()
         self._start()
@@ -84,7 +86,7 @@ def _serve(pipe: Connection, device: torch.device, threads: int, room: int, repe
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and not _NO_MEMORY.search(str(error)):
                 raise
-            pipe.send(None)
+            os._exit(_REFUSED)  # what the failure left behind would spoil later measurements
 
 
 def _limit_memory(device: torch.device, room: int) -> None:

@@ -68,6 +68,6 @@ class Transformer(nn.Module):
 
 
 def count_parameters(config: ModelConfig, vocab_size: int) -> int:
-    """Without allocating them."""
-    with torch.device("meta"):
+    """Without allocating them, unless a user's own layer may need real tensors to be built."""
+    with torch.device("cpu" if config.has_plugin else "meta"), torch.random.fork_rng(devices=[]):
         return sum(weight.numel() for weight in Transformer(config, vocab_size).parameters())

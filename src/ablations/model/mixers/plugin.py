@@ -21,7 +21,12 @@ class Plugin(Mixer):
         kind = plugins.load(self.reference)
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise plugins.refusal(self.reference, "it must be a subclass of torch.nn.Module")
-        self.layer = kind(config.resolved())
+        try:
+            self.layer = kind(config.resolved())
+        except Exception as error:
+            raise _failure(self.reference, error) from error
+        if any(map(nn.parameter.is_lazy, self.layer.parameters())):
+            raise plugins.refusal(self.reference, "it has a lazy module; give that its sizes")
         self.out = nn.Identity()
 
     def mix(self, x: Tensor, layout: Layout) -> Tensor:
@@ -47,12 +52,14 @@ def check_plugin(config: ModelConfig) -> None:
     except UserError:
         raise
     except Exception as error:
-        problem = (
-            f"it raised {plugins.explain(error, config.encoder_layer)}; "
-            "it is made as Layer(config) and called as layer(x, mask)"
-        )
+        raise _failure(config.encoder_layer, error) from error
     if problem:
         raise plugins.refusal(config.encoder_layer, problem)
+
+
+def _failure(reference: str, error: Exception) -> UserError:
+    usage = "it is made as Layer(config) and called as layer(x, mask)"
+    return plugins.refusal(reference, f"it raised {plugins.explain(error, reference)}; {usage}")
 
 
 def _problem(plugin: Plugin, d_model: int) -> str | None:

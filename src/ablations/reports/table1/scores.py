@@ -20,8 +20,12 @@ def scores_in(folder: Path) -> dict[str, Score]:
     study = Study(folder.name)
     if not study.exists() or not study.records():
         return {}
-    own = study.base().config.model.encoder_layer
-    layers = {"base" if layer == own else f"encoder_layer={layer}": layer for layer in STATED}
+    model = study.base().config.model
+    layers = {f"encoder_layer={layer}": layer for layer in STATED}
+    if model.window_of("encoder"):
+        layers["encoder_layer=attention"] = "restricted"
+    if own := layers.get(f"encoder_layer={model.encoder_layer}"):
+        layers["base"] = own
     return {
         layers[row["variant"]]: Score(row["bleu"], row["bleu_sd"], cell("{}", row["note"]))
         for row in build_table(study).frame.dropna(subset="bleu").to_dict("records")
