@@ -102,7 +102,7 @@ def test_the_paper_config_prepares_its_corpus(server, archives, cache, workdir, 
 
 def test_a_wrong_archive_prepares_nothing(server, archives, cache):
     server.files["/wmt13/training-parallel-commoncrawl.tgz"] = archives["dev.tgz"]
-    with pytest.raises(DataUnavailable, match=r"commoncrawl\.tgz: wrong checksum"):
+    with pytest.raises(DataUnavailable, match=r"(?s)commoncrawl\.tgz: wrong checksum.*dev\.tgz"):
         prepare(load_config("paper").data)
     assert not list(cache.glob("downloads/wmt14/*commoncrawl*"))
     assert not [path for path in (cache / "prepared").iterdir() if path.is_dir()]

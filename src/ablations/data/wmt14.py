@@ -75,8 +75,11 @@ MD5 = {archive.name: archive.md5 for archive in ARCHIVES}
 
 def read(split: str) -> Iterator[Pair]:
     archives = [archive for archive in ARCHIVES if archive.split == split]
-    # All before any is read, so that a missing one is named at once.
-    paths = [fetch("wmt14", a.name, a.sha256 or a.md5, f"{URL}/{a.folder}") for a in archives]
+    try:  # all before any is read, so that a missing one is named at once
+        paths = [fetch("wmt14", a.name, a.sha256 or a.md5, f"{URL}/{a.folder}") for a in archives]
+    except DataUnavailable as error:
+        addresses = "".join(f"\n  {URL}/{a.folder}/{a.name}" for a in ARCHIVES)
+        raise DataUnavailable(f"{error} Its files are:{addresses}") from None
     for archive, path in zip(archives, paths, strict=True):
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="unpacked-") as folder:
             english, german = _extract(path, archive.members, Path(folder))
