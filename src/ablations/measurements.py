@@ -47,6 +47,7 @@ class Cost(BaseModel):
     backward: list[float]
     forward_bytes: int | None
     peak_bytes: int | None
+    """None where memory was not recorded."""
 
 
 class Timing(BaseModel):

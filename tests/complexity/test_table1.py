@@ -7,7 +7,7 @@ import pytest
 from studies import add_record, planned
 
 from ablations import UserError, measurements
-from ablations.complexity.measuring import Sizes, counts_of, paths_of
+from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_of
 from ablations.complexity.subjects import LAYERS
 from ablations.measurements import Cost, Machine, Measurements, Timing
 from ablations.reports import table1
@@ -93,6 +93,7 @@ def test_in_a_study_each_layer_type_has_its_bleu_beside_its_cost(found, workdir,
     }
     measurements.save(plan.study.results, found)
     assert table1.frame("mine").set_index("layer").bleu.dropna().to_dict() == pytest.approx(bleu)
+    assert "synthetic" in table1.build(plan.study.results)[0]["table1"].notes[-1]
 
 
 @pytest.mark.slow
@@ -102,6 +103,23 @@ def test_tables_and_plots_are_written_even_if_nothing_fits(found, folder):
     table1.write(folder)
     assert pd.read_csv(folder / "table1.csv").time_agrees.isna().all()
     assert len(list(folder.glob("plots/*.png"))) == 3
+
+
+def test_a_size_that_fits_only_without_the_profiler_is_still_timed(found, folder):
+    class Cramped:
+        def cost(self, layer, n, d, memory):
+            size = n if memory else None
+            cost = Cost(forward=[n], backward=[n], forward_bytes=size, peak_bytes=size)
+            return cost if n <= (512 if memory else 1024) else None
+
+    timings = list(timings_of("gru", Sizes(), Cramped()))
+    assert [t.cost is not None for t in timings] == [True, True, True, False, False]
+    timings += [timing for timing in found.timings if timing.layer != "gru"]
+    measurements.save(folder, found.model_copy(update={"timings": timings}))
+    tables, _ = table1.build(folder)
+    row = tables["table1"].frame.set_index("layer").loc["gru"]
+    assert (row.time_exp_n, row.memory_exp_n) == (1, 1)
+    assert [row[-2:] for row in tables["table1-cost"].rows if row[0] == "gru"] == [["", ""]]
 
 
 def test_a_wrong_order_does_not_agree(found, monkeypatch):

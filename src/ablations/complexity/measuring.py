@@ -52,7 +52,7 @@ def measure(
             paths += paths_of(layer, sizes)
         for layer in ("scores", *LAYERS):
             say(f"Timing {layer}")
-            timings += _timings_of(layer, sizes, stopwatch)
+            timings += timings_of(layer, sizes, stopwatch)
         for d in sizes.crossover_d:
             say(f"Setting attention against lstm at d = {d}")
             counts += _counted_crossover(d)
@@ -104,11 +104,15 @@ def paths_of(layer: str, sizes: Sizes) -> Iterator[PathLength]:
         yield path("width", sizes.path_n[-1], 2 * narrow - narrow % 2)
 
 
-def _timings_of(layer: str, sizes: Sizes, stopwatch: Stopwatch) -> Iterator[Timing]:
-    fits = True
+def timings_of(layer: str, sizes: Sizes, stopwatch: Stopwatch) -> Iterator[Timing]:
+    # Recording a GRU's many allocations takes more memory than the GRU, so it is given up first.
+    with_memory = [True, False]
     for n in _doubling(sizes.shortest, sizes.longest):
-        cost = stopwatch.cost(layer, n, sizes.d) if fits else None
-        fits = cost is not None
+        cost = None
+        while with_memory and not (
+            cost := stopwatch.cost(layer, n, sizes.d, memory=with_memory[0])
+        ):
+            del with_memory[0]
         yield Timing(layer=layer, series="n", n=n, d=sizes.d, cost=cost)
 
 

@@ -41,10 +41,12 @@ def costs_of(found: Measurements, layer: str) -> list[tuple[int, Cost]]:
 
 
 def timed_exponents(found: Measurements, layer: str) -> dict[str, float | None]:
-    costs = costs_of(found, layer)[-TIMED_POINTS:]
+    costs = costs_of(found, layer)
+    times = [(n, statistics.median(seconds(cost))) for n, cost in costs]
+    peaks = [(n, cost.peak_bytes) for n, cost in costs if cost.peak_bytes]
     return {
-        "time_exp_n": exponent((n, statistics.median(seconds(cost))) for n, cost in costs),
-        "memory_exp_n": exponent((n, cost.peak_bytes) for n, cost in costs),
+        "time_exp_n": exponent(times[-TIMED_POINTS:]),
+        "memory_exp_n": exponent(peaks[-TIMED_POINTS:]),
     }
 
 

@@ -77,7 +77,8 @@ def _costs(found: Measurements, figure: "Figure") -> None:
             low, high = list(map(min, times)), list(map(max, times))
             axes.fill_between(lengths, low, high, color=style["color"], alpha=0.15, linewidth=0)
         for axes, name in ((held, "forward_bytes"), (peak, "peak_bytes")):
-            axes.plot(lengths, [getattr(cost, name) / 1e6 for _, cost in costs], **style)
+            megabytes = {n: size / 1e6 for n, cost in costs if (size := getattr(cost, name))}
+            axes.plot(list(megabytes), list(megabytes.values()), **style)
     _log_log(forward, "Time, forward", _LENGTH, "ms")
     _log_log(backward, "Time, backward", _LENGTH, "ms")
     _log_log(held, "Peak memory, forward", _LENGTH, "MB")
@@ -95,7 +96,7 @@ def _crossover(found: Measurements, figure: "Figure") -> None:
         _log_log(axes, title, "n / d", "attention / LSTM" if axes is count else "")
         axes.axhline(1, color=GREY, linewidth=1)
         axes.axvline(1, color=GREY, linewidth=1, linestyle=":", label="the paper's n = d")
-    count.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
+    count.xaxis.set_major_formatter(lambda x, _: f"1/{1 / x:g}" if 0 < x < 1 else f"{x:g}")
     figure.legend(handles=count.get_legend_handles_labels()[0], loc="outside right center")
 
 

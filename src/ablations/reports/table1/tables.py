@@ -9,7 +9,7 @@ import pandas as pd
 from ablations.measurements import Measurements, Timing
 from ablations.reports.table import Table, cell
 from ablations.reports.table1 import fits
-from ablations.reports.table1.scores import Score
+from ablations.reports.table1.scores import Scores
 from ablations.reports.table1.stated import STATED, TOLERANCE, label
 
 _CHECKS = {
@@ -23,7 +23,8 @@ _CHECKS = {
 _NO_ROOM = "does not fit"
 
 
-def orders(found: Measurements, scores: Mapping[str, Score]) -> Table:
+def orders(found: Measurements, study: Scores | None) -> Table:
+    scores = study.by_layer if study else {}
     lines = [fits.row(found, layer) for layer in STATED]
     for line in lines:
         line["bleu"], line["bleu_sd"], _ = scores.get(line["layer"], (None, None, None))
@@ -35,11 +36,11 @@ def orders(found: Measurements, scores: Mapping[str, Score]) -> Table:
     kinds |= {f"{check}_agrees": "boolean" for check in _CHECKS}
     marks = [f"BLEU of {layer}: {score.note}." for layer, score in scores.items() if score.note]
     return Table(
-        "Table 1: the stated orders, and the exponents that were measured",
+        "The layer types' stated orders, and the exponents that were measured",
         header,
         [[row[name] for name in header] for row in cells],
         frame.astype(kinds),
-        notes=_method(found, lines[0], with_scores=bool(scores)),
+        notes=[*_method(found, lines[0]), *([study.source] if study and scores else [])],
         words=("layer", "per layer", "sequential", "max path", "path class", "agrees"),
         groups=[line["stated_by"] for line in lines],
         warnings=[*_too_big(found), *marks],
@@ -76,11 +77,11 @@ def _readable(line: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _method(found: Measurements, attention: Mapping[str, Any], *, with_scores: bool) -> list[str]:
+def _method(found: Measurements, attention: Mapping[str, Any]) -> list[str]:
     by_n, by_d = (fits.series(found.counts, "attention", name) for name in ("n", "d"))
     paths = fits.series(found.paths, "attention", "n")
     scores = attention["scores_time_exp_n"], attention["scores_memory_exp_n"]
-    notes = [
+    return [
         "The first four rows' orders are the paper's, whose logarithm is to the base k; the others "
         f"follow from the definitions. An exponent agrees within {TOLERANCE}. The stated order "
         "of memory is n, and n·√n for sparse.",
@@ -91,8 +92,6 @@ def _method(found: Measurements, attention: Mapping[str, Any], *, with_scores: b
         f"Time and memory are of the mixing, forward and backward, on {_machine(found)}."
         + cell(" With its n×n scores held, attention's exponents are {:.2f} and {:.2f}.", *scores),
     ]
-    scoring = "BLEU is from this study's Table 3, at the study's own sizes, r and k."
-    return [*notes, scoring] if with_scores else notes
 
 
 def costs(found: Measurements) -> Table:
@@ -143,7 +142,8 @@ def _cost_line(timing: Timing) -> dict[str, Any]:
         for end, pick in (("", statistics.median), ("_low", min), ("_high", max)):
             line[f"{name}_ms{end}"] = round(1e3 * pick(getattr(cost, name)), 4) if cost else None
     for name in ("forward", "peak"):
-        line[f"{name}_mb"] = getattr(cost, f"{name}_bytes") / 1e6 if cost else None
+        held = getattr(cost, f"{name}_bytes", None)
+        line[f"{name}_mb"] = None if held is None else held / 1e6
     return line
 
 
