@@ -2,9 +2,10 @@
 
 import logging
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
@@ -12,6 +13,9 @@ from ablations.files import is_sound_zip, replacing
 from ablations.stored import Stored, read, read_folder, read_if_sound, write
 
 RESULTS, RUNS = Path("results"), Path("runs")
+
+Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^./\x00][^/\x00]*$")]
+"""It becomes part of a path, and may have come from another machine."""
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ class Base(Stored):
 class Grid(Stored):
     """`sweeps/<name>.json`."""
 
-    name: str
+    name: Name
     group: str
     method: Literal["grid"] = "grid"
     variants: list[dict[str, Any]]
@@ -36,21 +40,41 @@ class Grid(Stored):
     seeds: list[int]
 
 
+class Search(Stored):
+    """`searches/<name>.json`: a sweep that draws its points, or stops them early."""
+
+    name: Name
+    method: Literal["grid", "random", "bayes"]
+    version: str
+    """A hash of what the search asks. Trials that an edit of its file has outdated have another."""
+    metric: str
+    maximize: bool
+    seeds: list[int]
+    run_cap: int | None
+    axes: dict[str, dict[str, Any]]
+    """What is drawn for each parameter: one of `choices`, or a number from `low` to `high`."""
+
+
 class Trial(Stored):
     """`trials/<search>/<key>.json`: one point that a search drew."""
 
-    search: str
-    key: str
+    search: Name
+    version: str = ""
+    key: Name
     """Tells this draw from all others, on any machine."""
     number: int
     point: dict[str, Any]
-    """The value drawn for each parameter."""
+    """The value of each parameter."""
+    drawn: dict[str, Any] = Field(default_factory=dict)
+    """Its place on each of the search's axes."""
     runs: list[str]
     """Ids, one a seed."""
+    dropped: Literal["pruned", "invalid"] | None = None
+    cause: str = ""
 
 
 class Outcome(Stored):
-    id: str
+    id: Name
     config: Config
     fingerprint: str
     recipe: int
@@ -71,7 +95,7 @@ class Record(Outcome):
 class Failure(Outcome):
     """`failures/<id>.json`. A crashed run is tried again; a diverged one only on request.
 
-    A pruned one was stopped by a search, and carries on if another sweep wants it.
+    A pruned one was stopped by a search, and is trained if another sweep wants it.
     """
 
     kind: Literal["diverged", "crashed", "pruned"]
@@ -112,6 +136,9 @@ class Study:
     def grids(self) -> list[Grid]:
         return read_folder(self.results / "sweeps", Grid)
 
+    def searches(self) -> list[Search]:
+        return read_folder(self.results / "searches", Search)
+
     def trials(self) -> list[Trial]:
         folders = sorted(self.results.glob("trials/*"))
         return [trial for folder in folders for trial in read_folder(folder, Trial)]
@@ -144,6 +171,22 @@ class Study:
 
     def save_grid(self, grid: Grid) -> None:
         write(self.results / "sweeps" / f"{grid.name}.json", grid)
+
+    def extend_grid(self, grid: Grid) -> None:
+        """Save it, keeping the variants and seeds that a stored one of its name lists."""
+        old = read_if_sound(self.results / "sweeps" / f"{grid.name}.json", Grid) or grid
+        variants = [*old.variants, *(new for new in grid.variants if new not in old.variants)]
+        seeds = sorted({*old.seeds, *grid.seeds})
+        self.save_grid(old.model_copy(update={"variants": variants, "seeds": seeds}))
+
+    def save_search(self, search: Search) -> None:
+        write(self.results / "searches" / f"{search.name}.json", search)
+
+    def save_trial(self, trial: Trial) -> None:
+        write(self.trial_path(trial), trial)
+
+    def trial_path(self, trial: Trial) -> Path:
+        return self.results / "trials" / trial.search / f"{trial.key}.json"
 
     def save_record(self, record: Record, sentences: dict[str, Any]) -> None:
         with replacing(self._sentences_path(record.id)) as file:

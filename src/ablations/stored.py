@@ -38,8 +38,12 @@ def write(path: Path, item: Stored) -> None:
 
 
 def read(path: Path, kind: type[S]) -> S:
+    return parse(path.read_bytes(), kind, path)
+
+
+def parse(text: bytes, kind: type[S], path: Path) -> S:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
         check_format(path, content["format"], kind.model_fields["format"].default)
         return kind.model_validate(content)
     except (ValueError, KeyError, TypeError) as error:
