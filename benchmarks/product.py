@@ -31,6 +31,6 @@ def tokens_per_second(work: Workload) -> float:
 
         dev, checkpoint = first_pair(work.source, work.target), Path(folder, "resume.ckpt")
         fit(config, work.source, work.target, dev, hardware, report, checkpoint)
-        tracker.finish({"steps": config.train.steps})
+        tracker.finish(None)
     tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]
     return tokens / seconds

@@ -1,11 +1,13 @@
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
+from wandb_server import serving
 
 from ablations.kernels import build
 
@@ -26,6 +28,8 @@ def pytest_configure(config):
     os.environ.update(
         ABLATIONS_CACHE=str(home / "cache"),
         ABLATIONS_OFFLINE="1",
+        GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
+        LOKY_MAX_CPU_COUNT="1",  # commands that each took every core would crawl side by side
         NETRC=str(home / "netrc"),
         WANDB_BASE_URL="http://127.0.0.1:9",
         WANDB_CACHE_DIR=str(home / "wandb"),
@@ -66,3 +70,9 @@ def kernels():
         pytest.skip("no C compiler")
     assert build.usable(torch.empty(0))
     assert build.usable(torch.empty(0, dtype=torch.bfloat16))
+
+
+@pytest.fixture
+def wandb_server():
+    with serving() as server:
+        yield server

@@ -1,89 +1,83 @@
 """The real W&B client, against a stand-in for its server on loopback."""
 
-import gzip
 import json
 import os
-import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 ONE_RUN = """
+import logging, os, sys
 from pathlib import Path
-from ablations.config.loading import read_config
+from studies import add_record, planned
 from ablations.tracking.runs import Tracker
 
-tracker = Tracker(Path("."), "study", "heads=4", ["heads"], "abc", read_config("toy").resolved())
-tracker.log({"step": 25, "train_loss": 3.5})
-tracker.finish({"dev_bleu": 12.5})
+logging.basicConfig()
+plan = planned("heads")
+plan.save()
+job, step = plan.jobs[2], int(sys.argv[1])
+tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
+tracker.log({"step": step, "train_loss": 3.5})
+print("started", flush=True)
+sys.stdin.read()
+tracker.log_samples(["a <b>"], ["ein"], ["eine"])
+tracker.finish(add_record(plan, job) if step == 50 else None)
+os._exit(0)
 """
 
-
-class StandIn(BaseHTTPRequestHandler):
-    """Accepts a run, and keeps what it was sent."""
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        sent = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
-        self.server.received.append(sent)
-        operation = re.search(r"(?:query|mutation) (\w+)", sent.get("query", "query none"))[1]
-        project = {"id": "p", "name": "ablations", "entity": {"id": "e", "name": "me"}}
-        run = {"id": "r", "name": sent.get("variables", {}).get("name"), "project": project}
-        answers = {
-            "Viewer": {"viewer": {"id": "u", "entity": "me", "teams": {"edges": []}}},
-            "UpsertBucket": {"upsertBucket": {"bucket": run, "inserted": True}},
-            "CreateRunFiles": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}},
-        }
-        answer = json.dumps({"data": answers.get(operation, {})}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(answer)))
-        self.end_headers()
-        self.wfile.write(answer)
-
-    def log_message(self, *_):
-        pass
+pytestmark = pytest.mark.usefixtures("workdir")
 
 
-@pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as httpd:
-        httpd.received, httpd.url = [], f"http://127.0.0.1:{httpd.server_port}"
-        threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
-        yield httpd
-        httpd.shutdown()
+def track(server, step=50, meanwhile=lambda: None, **variables):
+    """The modes of the runs that the client left on disk, and what it said."""
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    variables = server.variables() | {"PYTHONPATH": os.pathsep.join(paths)} | variables
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", ONE_RUN, str(step)]
+    process = subprocess.Popen(command, env=os.environ | variables, text=True, **pipes)
+    process.stdout.readline()
+    meanwhile()
+    said = process.communicate()[1]
+    assert process.returncode == 0, said
+    return {path.parent.name.split("-")[0] for path in Path().rglob("*run-*/*.wandb")}, said
 
 
-def track(workdir, server, logged_in, **variables):
-    """The modes of the runs that the client left on disk."""
-    netrc = workdir / "netrc"
-    netrc.write_text(f"machine {server.url[7:]} login user password {'a' * 40}\n" * logged_in)
-    variables |= {"WANDB_BASE_URL": server.url, "NETRC": str(netrc), "no_proxy": "127.0.0.1"}
-    subprocess.run(
-        [sys.executable, "-c", ONE_RUN], env=os.environ | variables, input=b"", check=True
-    )
-    return sorted(path.parent.name.split("-")[0] for path in workdir.glob("wandb/*run-*/*.wandb"))
+def test_a_logged_in_user_logs_online_and_a_resumed_run_keeps_its_page(wandb_server):
+    login = f"machine {wandb_server.url[7:]} login user password {'a' * 40}\n"
+    Path("netrc").write_text(login)
+    for step in (25, 50):
+        assert track(wandb_server, step, WANDB_API_KEY="", NETRC="netrc")[0] == {"run"}
+    ((name, run),) = wandb_server.runs.items()
+    assert (run["displayName"], run["groupName"]) == ("heads=4 seed=1", "toy: heads=4")
+    assert run["tags"] == ["toy", "heads"]
+    assert json.loads(run["config"])["resolved"]["value"]["model"]["d_k"] == 16
+    assert [row["_step"] for row in run["history"] if "train/loss" in row] == [25, 50]
+    (record,) = Path().glob("results/toy/records/*.json")
+    assert run["history"][-1]["dev/bleu"] == json.loads(record.read_text())["metrics"]["dev_bleu"]
+    samples = json.loads(wandb_server.files[name, run["history"][-1]["dev/samples"]["path"]])
+    assert samples["data"] == [["a <b>", "ein", "eine"]]
 
 
-def test_a_logged_in_user_logs_online(workdir, server):
-    assert track(workdir, server, logged_in=True) == ["run"]
-    run = next(s["variables"] for s in server.received if "UpsertBucket" in s.get("query", ""))
-    assert (run["displayName"], run["tags"]) == ("heads=4 seed=1", ["study", "heads"])
-    assert json.loads(run["config"])["resolved"]["value"]["model"]["d_k"] == 8
-    files = (sent.get("files", {}).get("wandb-history.jsonl", {}) for sent in server.received)
-    rows = [json.loads(line) for file in files for line in file.get("content", [])]
-    assert (rows[0]["_step"], rows[0]["train/loss"], rows[-1]["dev/bleu"]) == (25, 3.5, 12.5)
+@pytest.mark.parametrize("variables", [{"WANDB_API_KEY": ""}, {"WANDB_MODE": "offline"}])
+def test_anyone_else_logs_offline_and_sends_nothing(wandb_server, variables):
+    assert track(wandb_server, **variables)[0] == {"offline"}
+    assert wandb_server.received == []
 
 
-@pytest.mark.parametrize(("logged_in", "mode"), [(False, "online"), (True, "offline")])
-def test_anyone_else_logs_offline_and_sends_nothing(workdir, server, logged_in, mode):
-    assert track(workdir, server, logged_in, WANDB_MODE=mode) == ["offline"]
-    assert server.received == []
+@pytest.mark.parametrize("hangs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_server_that_does_not_answer_sends_the_run_offline(wandb_server, hangs):
+    wandb_server.hanging = hangs
+    if not hangs:
+        wandb_server.shutdown()
+        wandb_server.server_close()
+    modes, said = track(wandb_server)
+    assert modes == {"offline"}
+    assert "W&B does not answer" in said
 
 
-def test_a_server_that_is_down_sends_the_run_offline(workdir, server):
-    server.shutdown()
-    server.server_close()
-    assert "offline" in track(workdir, server, logged_in=True)
+@pytest.mark.slow
+def test_a_server_that_stops_answering_leaves_the_run_to_be_synced(wandb_server):
+    _, said = track(wandb_server, meanwhile=lambda: setattr(wandb_server, "hanging", True))
+    assert Path(said.partition("To upload it: wandb sync ")[2].splitlines()[0]).is_dir()

@@ -11,6 +11,7 @@ from ablations import load_config
 from ablations.config.schema import TrainConfig
 from ablations.data.prepared import prepare
 from ablations.training import callbacks, resuming
+from ablations.training.checkpoints import load_state
 from ablations.training.datamodule import Translations
 from ablations.training.evaluation import perplexity, sentence_nll, translate
 from ablations.training.fit import fit
@@ -53,16 +54,23 @@ def test_the_cooldown_falls_in_a_line_to_zero():
     assert shares == pytest.approx([1] * 7 + [0.75, 0.5, 0.25, 0])
 
 
-def test_lightning_takes_the_same_steps_as_a_plain_loop(data):
+@pytest.mark.parametrize(("clip", "decay"), [(None, 0), (0.01, 2)])
+def test_lightning_takes_the_same_steps_as_a_plain_loop(data, clip, decay):
     changes = {"model.dropout": 0, "train.label_smoothing": 0.2, "train.cooldown": 0.5}
+    changes |= {"train.clip_norm": clip, "train.weight_decay": decay}
     config = load_config("toy", SMALL | changes)
     model = Translator(config).model
     adam = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9)
     batches = Translations(config, data.source, data.target, CPU)
-    for step, (source, target, _) in zip(range(1, 7), batches, strict=False):
+    for step, share in zip(range(1, 7), batches, strict=False):
+        source, target, _ = share.batch(share.indices)
         logits = model.logits(model(source, target))
         torch.nn.functional.cross_entropy(logits, target.ids, label_smoothing=0.2).backward()
-        adam.param_groups[0]["lr"] = learning_rate(step, 32, config.train)
+        rate = adam.param_groups[0]["lr"] = learning_rate(step, 32, config.train)
+        norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+        for weight in model.parameters():
+            weight.grad *= min(1, (clip or math.inf) / norm)
+            weight.data *= 1 - rate * decay * (weight.ndim > 1)
         adam.step()
         adam.zero_grad()
     # Matrices only: the keys' bias has no true gradient, and Adam amplifies its rounding noise.
@@ -128,7 +136,7 @@ def test_a_crash_resumes_from_the_last_save_and_a_damaged_save_is_left_out(
     with pytest.raises(ZeroDivisionError):
         trained(data, report=lambda _: 1 / 0)
     path = Path("resume.ckpt")
-    assert resuming.Resumable(path).steps_done == 5
+    assert load_state(path)["step"] == 5
     resumed, curve = trained(data)
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -169,19 +177,19 @@ def test_cuda_trains_and_translates_like_the_cpu(data, precision, compiled):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_cuda_step_repeats_exactly_and_never_waits_for_the_device(data, compiled):
-    config, cuda = load_config("toy", SMALL), torch.device("cuda")
+    config, cuda = load_config("toy", SMALL), torch.device("cuda", 0)
     results = []
     for sync_mode in ("default", "error"):  # the first pass may wait, to compile
         module = Translator(config, compiled=compiled).cuda()
-        adam = module.configure_optimizers()["optimizer"]
+        adam = module.configure_optimizers()
         batches = Translations(
             config, data.source, data.target, Hardware(cuda, "bf16")
         ).train_dataloader()
         torch.cuda.set_sync_debug_mode(sync_mode)
         try:
-            for _, batch in zip(range(5), batches, strict=False):
+            for _, share in zip(range(5), batches, strict=False):
                 with torch.autocast("cuda", torch.bfloat16):
-                    loss = module.training_step(batch.to(cuda), 0)
+                    loss = module.loss(share.batch(share.indices)) / share.divisor
                 loss.backward()
                 adam.step()
                 adam.zero_grad()

@@ -23,8 +23,8 @@ def test_compiled_steps_equal_eager_ones_and_few_graphs_serve_every_shape(monkey
     data = prepare(config.data)
     modules = Translator(config, compiled=True), Translator(config)
     batches = Translations(config, data.source, data.target, Hardware(torch.device("cpu"), "fp32"))
-    for batch in itertools.islice(batches, 8):
-        losses = [module.training_step(batch, 0) for module in modules]
+    for share in itertools.islice(batches, 8):
+        losses = [module.loss(share.batch(share.indices)) / share.divisor for module in modules]
         results = (
             [loss, *torch.autograd.grad(loss, list(module.parameters()))]
             for loss, module in zip(losses, modules, strict=True)

@@ -1,24 +1,27 @@
 """A run's page in Weights & Biases. Records are the truth, so trouble here never fails a run."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import wandb
 
+from ablations import parcels
 from ablations.config.schema import Config
+from ablations.files import write_text
+from ablations.records import Failure, Record, Study, without_test
+from ablations.tracking.service import finish_run, never_failing, start_run, within
 
-_PATIENCE_SECONDS = 6
+PARCEL = "results.zip"
+"""The file of a W&B run from which `pull` restores its record."""
 
-log = logging.getLogger(__name__)
+_SAMPLES, _TABLE_SECONDS = 10, 3
 
 
 class Tracker:
-    """Online when the user is logged in and W&B answers, otherwise offline. It never prompts."""
-
     def __init__(
         self,
         folder: Path,
@@ -27,60 +30,70 @@ class Tracker:
         sweeps: Iterable[str],
         run_id: str,
         config: Config,
+        *,
+        replay: bool = False,
     ) -> None:
-        def start(mode: Literal["offline"] | None) -> wandb.Run:
-            return wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "ablations"),
+        self._study, self._sweeps, self._run = study, tuple(sweeps), None
+        tags = [study, *self._sweeps, *["replay"] * replay]
+        with never_failing():
+            self._run = start_run(
+                folder,
                 name=f"{variant} seed={config.seed}"[:128],
-                group=f"{study}: {variant}"[:128],
-                job_type="train",
-                tags=[tag[:64] for tag in (study, *sweeps)],
-                config={"study": study, "run_id": run_id, "resolved": config.model_dump()},
-                dir=folder,
-                mode=mode,
-                settings=wandb.Settings(
-                    init_timeout=_PATIENCE_SECONDS,
-                    finish_timeout=_PATIENCE_SECONDS,
-                    console="off",
-                    disable_git=True,
-                    x_save_requirements=False,
-                ),
+                # A replay repeats a seed that its variant's group has already.
+                group=None if replay else f"{study}: {variant}"[:128],
+                job_type="replay" if replay else "train",
+                tags=[tag[:64] for tag in tags],
+                config={"study": study, "variant": variant, "run_id": run_id}
+                | {"resolved": config.model_dump(mode="json")},
+                **({} if "WANDB_SWEEP_ID" in os.environ else _same_page_as_before(folder)),
             )
-
-        self._run: wandb.Run | None = None
-        if os.environ.get("WANDB_MODE") == "disabled":
-            return
-        # Without a login this raises at once: a run has no terminal, so W&B cannot prompt.
-        with _never_failing(), suppress(wandb.errors.UsageError):
-            self._run = start(None)
-        if self._run is None:
-            with _never_failing():
-                self._run = start("offline")
 
     def log(self, point: Mapping[str, float]) -> None:
         if self._run:
-            with _never_failing():
+            with never_failing():
                 values = _slashed(point)
                 self._run.log(values, step=int(values.pop("step")))
 
-    def finish(self, metrics: Mapping[str, float] | None) -> None:
-        """End the run, as a failed one if there are no metrics."""
+    def log_samples(
+        self, sources: Sequence[str], translations: Sequence[str], references: Sequence[str]
+    ) -> None:
+        """Spread over the dev set, and the same sentences in every run."""
         if self._run:
-            with _never_failing():
-                self._run.log(_slashed(metrics or {}))
-                self._run.finish(exit_code=0 if metrics else 1)
-                wandb.teardown()
+            with never_failing():
+                rows: list[Any] = [*map(list, zip(sources, translations, references, strict=True))]
+                rows = rows[:: max(1, len(rows) // _SAMPLES)][:_SAMPLES]
+                table = wandb.Table(["source", "translation", "reference"], rows)
+                # Unlike numbers, a table makes the client wait for the server.
+                within(_TABLE_SECONDS, partial(self._run.log, {"dev/samples": table}, commit=False))
+
+    def finish(self, outcome: Record | Failure | None) -> None:
+        """End the run, as a failed one unless there is a record."""
+        if not self._run:
+            return
+        with never_failing():
+            if isinstance(outcome, Record):
+                self._run.log(_slashed(without_test(outcome.metrics)))
+            elif outcome:
+                self._run.summary["failure"] = f"{outcome.kind}: {outcome.cause}"
+            if outcome:
+                path = Path(self._run.dir, PARCEL)
+                path.write_bytes(parcels.pack(Study(self._study), [outcome.id], self._sweeps))
+                self._run.save(path, base_path=path.parent, policy="now")
+        finish_run(self._run, 0 if isinstance(outcome, Record) else 1)
+
+
+def _same_page_as_before(folder: Path) -> dict[str, str]:
+    """A resumed run carries on in the W&B run that it began. An agent chooses its own."""
+    path = folder / "wandb.id"
+    if not path.exists():
+        write_text(path, uuid.uuid4().hex[:12])
+    return {"id": path.read_text(), "resume": "allow"}
+
+
+def logged_name(name: str) -> str:
+    """`dev_bleu` becomes `dev/bleu`, by which W&B groups its panels."""
+    return name.replace("_", "/", 1) if name.startswith(("train_", "dev_", "test_")) else name
 
 
 def _slashed(values: Mapping[str, float]) -> dict[str, float]:
-    """`dev_bleu` becomes `dev/bleu`, by which W&B groups its panels."""
-    splits = ("train_", "dev_", "test_")
-    return {k.replace("_", "/", 1) if k.startswith(splits) else k: v for k, v in values.items()}
-
-
-@contextmanager
-def _never_failing() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning("W&B failed, and the run goes on: %s", error)
+    return {logged_name(name): value for name, value in values.items()}

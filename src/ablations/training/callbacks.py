@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ablations.config.schema import TrainConfig
 from ablations.data.prepared import HeldOut
-from ablations.training.datamodule import Batch
+from ablations.training.datamodule import Share
 from ablations.training.evaluation import perplexity, sentence_nll
 from ablations.training.hardware import Hardware
 
@@ -56,7 +56,7 @@ class Monitor(pl.Callback):
         self._since = time.perf_counter()
 
     def on_train_batch_end(
-        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Batch, batch_idx: int
+        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Share, batch_idx: int
     ) -> None:
         step = module.step
         self._losses.append(outputs["loss"])
@@ -70,7 +70,7 @@ class Monitor(pl.Callback):
             raise Diverged(step, f"the training loss is {loss}")
         point: Point = {"step": step, "tokens": self.tokens, "seconds": round(self.seconds, 3)}
         point |= {"train_loss": loss, "train_lr": module.rate(step)}
-        if step in self.eval_steps:
+        if step in self.eval_steps and trainer.is_global_zero:  # so each sentence counts once
             point["dev_ppl"] = perplexity(sentence_nll(module.model, self.dev), self.dev)
             if not math.isfinite(point["dev_ppl"]):
                 raise Diverged(step, f"the dev perplexity is {point['dev_ppl']}")

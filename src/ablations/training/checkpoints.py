@@ -12,7 +12,7 @@ from ablations.files import is_sound_zip, replacing
 from ablations.model.transformer import Transformer
 from ablations.stored import check_format
 
-FORMAT = 1
+WEIGHTS_FORMAT, RESUME_FORMAT = 1, 2
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ class Trained(NamedTuple):
 def save_weights(path: Path, config: Config, trained: Trained) -> None:
     weights = {name: x.cpu() for name, x in trained.model.state_dict().items()}
     content = {"curve": trained.curve, "provenance": trained.provenance}
-    save(path, content | {"config": config.model_dump(), "state_dict": weights})
+    _save(path, content | {"config": config.model_dump(), "state_dict": weights}, WEIGHTS_FORMAT)
 
 
 def load_weights(path: Path, device: torch.device) -> Trained | None:
-    if (content := load(path)) is None:
+    if (content := _load(path, WEIGHTS_FORMAT)) is None:
         return None
     config = Config.model_validate(content["config"])
     model = Transformer(config.model, config.data.vocab_size)
@@ -40,14 +40,25 @@ def load_weights(path: Path, device: torch.device) -> Trained | None:
     return Trained(model.to(device), content["curve"], content["provenance"])
 
 
-def save(path: Path, content: dict[str, Any]) -> None:
+def save_state(path: Path, state: dict[str, Any]) -> None:
+    _save(path, state, RESUME_FORMAT)
+
+
+def load_state(path: Path) -> dict[str, Any] | None:
+    state = _load(path, RESUME_FORMAT)
+    if state and state["format"] == 1:  # one rank, and one pass a step
+        state["ranks"] = [{"random": state.pop("random"), "micro_tokens": None}]
+    return state
+
+
+def _save(path: Path, content: dict[str, Any], version: int) -> None:
     buffer = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError
-    torch.save(content | {"format": FORMAT}, buffer)
+    torch.save(content | {"format": version}, buffer)
     with replacing(path) as file:
         file.write(buffer.getbuffer())
 
 
-def load(path: Path) -> dict[str, Any] | None:
+def _load(path: Path, newest: int) -> dict[str, Any] | None:
     """None if the file is missing or damaged."""
     if not path.exists():
         return None
@@ -55,5 +66,5 @@ def load(path: Path) -> dict[str, Any] | None:
         log.warning("%s is damaged and is left out", path)
         return None
     content = torch.load(path, map_location="cpu", weights_only=True)
-    check_format(path, content["format"], FORMAT)
+    check_format(path, content["format"], newest)
     return content

@@ -12,8 +12,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from ablations.config.schema import Config
+from ablations.training.placement import Rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_ALONE = Rank()
 
 
 class Hardware(NamedTuple):
@@ -21,19 +23,24 @@ class Hardware(NamedTuple):
     precision: Literal["fp32", "bf16"]
     threads: int = 1
     compiled: bool = False
+    rank: Rank = _ALONE
+    micro_tokens: int | None = None
 
     @staticmethod
-    def set_up(config: Config, accelerator: str, threads: int) -> "Hardware":
+    def set_up(config: Config, accelerator: str, threads: int, rank: Rank = _ALONE) -> "Hardware":
         """Prepare this process for one run."""
         torch.set_flush_denormal(True)  # before any thread starts, as threads inherit it
         torch.set_num_threads(threads)
         _keep_freed_memory()
         device, precision = torch.device(accelerator), config.train.precision
+        if device.type == "cuda":
+            device = torch.device("cuda", rank.local)
+            torch.cuda.set_device(device)
         if precision == "auto":
             precision = "bf16" if has_bf16(device) else "fp32"
         # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        return Hardware(device, precision, threads, _compiles(device))
+        return Hardware(device, precision, threads, _compiles(device), rank)
 
     @property
     def row_multiple(self) -> int:
@@ -53,6 +60,19 @@ class Hardware(NamedTuple):
             return round(torch.cuda.max_memory_allocated(self.device) / 2**20, 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
+
+
+def generator(device: torch.device) -> torch.Generator:
+    """The one that dropout draws from."""
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index or 0]
+    return torch.default_generator
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "bad_alloc", "ALLOC_FAILED", "out of memory")
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or any(sign in str(error) for sign in signs)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -13,8 +13,6 @@ from ablations.config.schema import Config
 from ablations.files import write_text
 from ablations.records import Failure, Record, Study
 
-Accelerator = Literal["cpu", "cuda"]
-
 
 class Job(BaseModel):
     model_config = ConfigDict(frozen=True)
@@ -67,12 +65,16 @@ class Job(BaseModel):
                 return False
         except Timeout:
             return True
+        except PermissionError:  # a study that we may only read
+            return False
 
     def outcome(self) -> Record | Failure | None:
         """A record counts only if it has the test scores that the config asks for."""
-        study = Study(self.study)
+        study, test = Study(self.study), self.config.data.test
         record = study.record(self.id)
-        if record and ("test_bleu" in record.metrics or not self.config.data.test):
+        if record and (
+            not test or (record.config.data.test == test and "test_bleu" in record.metrics)
+        ):
             return record
         return study.failure(self.id)
 
@@ -86,12 +88,19 @@ class Job(BaseModel):
         }
 
     def fail(
-        self, kind: Literal["diverged", "crashed"], cause: str, step: int | None = None
+        self, kind: Literal["diverged", "crashed", "pruned"], cause: str, step: int | None = None
     ) -> Failure:
         step = int(self.progress().get("step", 0)) if step is None else step
         failure = Failure(**self.identity(), kind=kind, step=step, cause=cause)
         Study(self.study).save_failure(failure)
         return failure
+
+    def begin(self) -> None:
+        """Forget how an earlier try ended, and leave word of the run for `status`."""
+        Study(self.study).forget_failure(self.id)
+        for name in ("progress.json", "warnings"):
+            (self.folder / name).unlink(missing_ok=True)
+        write_text(self.folder / "job.json", self.model_dump_json(), durable=False)
 
     def progress(self) -> dict[str, float]:
         """The latest point of the run's training, if it has got that far."""
@@ -100,8 +109,41 @@ class Job(BaseModel):
         except (FileNotFoundError, ValueError):
             return {}
 
+    def history(self) -> list[dict[str, float]]:
+        """Every point so far. Those that a resumed run repeats count once."""
+        points = {}
+        for line in self._lines("history.jsonl"):
+            with suppress(ValueError):  # cut off
+                point = json.loads(line)
+                points[point["step"]] = point
+        return [points[step] for step in sorted(points)]
+
     def save_progress(self, point: dict[str, float]) -> None:
         write_text(self.folder / "progress.json", json.dumps(point), durable=False)
+        self._append("history.jsonl", json.dumps(point))
 
-    def forget_progress(self) -> None:
-        (self.folder / "progress.json").unlink(missing_ok=True)
+    def warnings(self) -> list[str]:
+        """What the run wants its user to know."""
+        return self._lines("warnings")
+
+    def warn(self, message: str) -> None:
+        self._append("warnings", " ".join(message.split()))
+
+    def tidy(self) -> None:
+        """Remove the files that a killed process left half written. Hold the lock."""
+        study = Study(self.study)
+        halves = [*self.weights.parent.glob(".*.ckpt.*.partial"), *self.folder.glob(".*.partial")]
+        for path in (*halves, *study.results.glob(f"*/.{self.id}.*.partial")):
+            if not path.name.startswith(".job.json"):  # a coordinator writes that, without the lock
+                path.unlink(missing_ok=True)
+
+    def _lines(self, name: str) -> list[str]:
+        try:
+            return [*filter(None, (self.folder / name).read_text("utf-8", "replace").split("\n"))]
+        except FileNotFoundError:
+            return []
+
+    def _append(self, name: str, line: str) -> None:
+        """These files are for show, so a full disk is left to be noticed elsewhere."""
+        with suppress(OSError), (self.folder / name).open("a", encoding="utf-8") as file:
+            file.write(f"\n{line}")  # the break goes first, in case the last line was cut off

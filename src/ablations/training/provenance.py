@@ -9,18 +9,23 @@ from typing import Any
 
 import torch
 
+from ablations.config.model import ModelConfig
+from ablations.config.plugins import source_digest
 from ablations.kernels import build
 from ablations.training.hardware import Hardware
 
 _PACKAGES = ("ablations", "torch", "pytorch-lightning", "numpy", "sentencepiece", "sacrebleu")
 
 
-def provenance(hardware: Hardware) -> dict[str, Any]:
-    return {
+def provenance(model: ModelConfig, hardware: Hardware) -> dict[str, Any]:
+    layer = {"layer_source": source_digest(model.encoder_layer)} if model.has_plugin else {}
+    return layer | {
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "commit": _commit(),
         "hardware": hardware.name,
         "precision": hardware.precision,
+        "devices": hardware.rank.world,
+        "micro_tokens": hardware.micro_tokens,
         "threads": hardware.threads,
         "c_kernels": build.usable(torch.empty(0, device=hardware.device)),
         "compiled": hardware.compiled,

@@ -8,8 +8,10 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from ablations.config.identity import digest
 from ablations.training import checkpoints
-from ablations.training.hardware import Hardware
+from ablations.training.distributed import Peers
+from ablations.training.hardware import Hardware, generator
 
 SAVE_EVERY_SECONDS = 30
 _MOST_TIME_SAVING = 0.02
@@ -26,42 +28,47 @@ class Resumable(pl.Callback):
     on SIGTERM.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._saved = path, checkpoints.load(path)
+    def __init__(self, path: Path, hardware: Hardware, peers: Peers) -> None:
+        self.path, self._peers, self._saved = path, peers, checkpoints.load_state(path)
         self.steps_done: int = self._saved["step"] if self._saved else 0
+        self.hardware = hardware._replace(**self._saved["hardware"]) if self._saved else hardware
+        """With the precision and threads that the run began with."""
         self._stopping = False
 
-    def keeping(self, hardware: Hardware) -> Hardware:
-        """`hardware`, with the precision and threads that the run began with."""
-        if self._saved:
-            hardware = hardware._replace(**self._saved["hardware"])
-        self._hardware = hardware
-        return hardware
-
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         signal.signal(signal.SIGTERM, self._stop_soon)  # in place of Lightning's handler
         self._next_save = time.monotonic() + SAVE_EVERY_SECONDS
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         # Not sooner, as starting the data loader draws a random number.
-        if saved := self._saved:
-            for part, state in zip(_parts(trainer), saved["parts"], strict=True):
-                part.load_state_dict(state)
-            if module.device.type in saved["random"]:
-                _generator(module.device).set_state(saved["random"][module.device.type])
-            self._saved = None
+        if trainer.global_step:
+            return
+        saved, self._saved, rank = self._saved, None, self.hardware.rank
+        if rank.number:  # all ranks start from the same weights, but must not drop the same units
+            torch.manual_seed(int(digest([module.config.seed, rank.number, self.steps_done]), 16))
+        module.micro_tokens = self.hardware.micro_tokens
+        if not saved:
+            return
+        for part, state in zip(_parts(trainer), saved["parts"], strict=True):
+            part.load_state_dict(state)
+        for own in saved["ranks"][rank.number : rank.number + 1]:
+            module.micro_tokens = own["micro_tokens"] or module.micro_tokens
+            if module.device.type in own["random"]:
+                generator(module.device).set_state(own["random"][module.device.type])
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
-        start, stopping = time.monotonic(), self._stopping
-        if module.step == module.config.train.steps or not (stopping or start >= self._next_save):
+        start = time.monotonic()
+        stopping, due = self._peers.any(self._stopping, start >= self._next_save)
+        if module.step == module.config.train.steps or not (stopping or due):
             return
-        state = {
-            "step": module.step,
-            "parts": [part.state_dict() for part in _parts(trainer)],
-            "random": {module.device.type: _generator(module.device).get_state()},
-            "hardware": {"precision": self._hardware.precision, "threads": self._hardware.threads},
-        }
-        checkpoints.save(self.path, state)
+        random = {module.device.type: generator(module.device).get_state()}
+        ranks = self._peers.gather({"random": random, "micro_tokens": module.micro_tokens})
+        if trainer.is_global_zero:
+            kept = {"precision": self.hardware.precision, "threads": self.hardware.threads}
+            parts = [part.state_dict() for part in _parts(trainer)]
+            state = {"step": module.step, "parts": parts, "ranks": ranks, "hardware": kept}
+            checkpoints.save_state(self.path, state)
+        self._peers.any(True)  # wait for the save
         if stopping:
             raise Stopped(f"stopped and saved at step {module.step}")
         pause = (time.monotonic() - start) / _MOST_TIME_SAVING
@@ -74,9 +81,3 @@ class Resumable(pl.Callback):
 def _parts(trainer: Any) -> list[Any]:
     stateful = [callback for callback in trainer.callbacks if callback.state_dict()]
     return [trainer.lightning_module, *trainer.optimizers, *stateful]
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index]
-    return torch.default_generator

@@ -1,6 +1,7 @@
 """One job in, one record out."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable
 
@@ -9,27 +10,33 @@ import numpy as np
 from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
 from ablations.files import write_text
-from ablations.records import Record, Study, without_test
+from ablations.records import Failure, Record, Study
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
 from ablations.training.checkpoints import Trained, load_weights, save_weights
 from ablations.training.evaluation import score
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
-from ablations.training.job import Accelerator, Job
+from ablations.training.job import Job
+from ablations.training.placement import Rank, Slot
 from ablations.training.resuming import Stopped
+
+_ECHO_SECONDS = 3
+_LOCK_SECONDS = 1
+"""Whoever asks if a run is going holds its lock for a moment."""
 
 log = logging.getLogger(__name__)
 
 
-def run(job: Job, accelerator: Accelerator, threads: int) -> None:
-    """Leaves a record or a failure, unless stopped. It needs a process of its own.
+def run(job: Job, slot: Slot, rank: Rank) -> None:
+    """Rank 0. Leaves a record or a failure, unless stopped. It needs a process of its own.
 
     Raises `filelock.Timeout` if another command is at work on the same weights.
     """
-    with job.lock().acquire(blocking=False):
+    with job.lock().acquire(timeout=_LOCK_SECONDS):
         if isinstance(job.outcome(), Record):
             return  # another command got there first
+        job.tidy()
         tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
 
         def report(point: Point) -> None:
@@ -37,24 +44,50 @@ def run(job: Job, accelerator: Accelerator, threads: int) -> None:
             job.save_progress(point)
             tracker.log(point)
 
-        record = None
+        outcome: Record | Failure | None = None
         try:
-            hardware = Hardware.set_up(job.config, accelerator, threads)
-            record = _train_and_score(job, hardware, report)
+            outcome = _train_and_score(job, _hardware(job, slot, rank), report, tracker)
         except Stopped as stop:
             log.info("%s", stop)
         except Diverged as error:
             job.checkpoint.unlink(missing_ok=True)
             log.error("diverged at step %d: %s", error.step, error)
-            job.fail("diverged", str(error), error.step)
+            outcome = job.fail("diverged", str(error), error.step)
         except Exception as error:
-            log.exception("crashed")
-            job.fail("crashed", _without_paths(error))
+            outcome = _crashed(job, rank, error)
         finally:
-            tracker.finish(without_test(record.metrics) if record else None)
+            tracker.finish(outcome)
 
 
-def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], None]) -> Record:
+def assist(job: Job, slot: Slot, rank: Rank) -> None:
+    """Any other rank. It only adds its gradients."""
+    try:
+        data, hardware = prepare(job.config.data), _hardware(job, slot, rank)
+        dev = data.held_out["dev"]
+        fit(job.config, data.source, data.target, dev, hardware, lambda _: None, job.checkpoint)
+    except (Stopped, Diverged):
+        pass
+    except Exception as error:
+        _crashed(job, rank, error)
+        sys.exit(1)
+
+
+def _crashed(job: Job, rank: Rank, error: Exception) -> Failure:
+    log.exception("crashed")
+    if rank.world > 1:  # if a peer's death is the real cause, this process is ended meanwhile
+        time.sleep(_ECHO_SECONDS)
+    who = f"rank {rank.number}: " if rank.number else ""
+    return job.fail("crashed", who + _without_paths(error))
+
+
+def _hardware(job: Job, slot: Slot, rank: Rank) -> Hardware:
+    hardware = Hardware.set_up(job.config, slot.accelerator, slot.threads, rank)
+    return hardware._replace(micro_tokens=slot.first_micro_tokens(job.config, rank.world))
+
+
+def _train_and_score(
+    job: Job, hardware: Hardware, report: Callable[[Point], None], tracker: Tracker
+) -> Record:
     data = prepare(job.config.data)
     trained = load_weights(job.weights, hardware.device)
     if trained is None:
@@ -63,10 +96,12 @@ def _train_and_score(job: Job, hardware: Hardware, report: Callable[[Point], Non
         save_weights(job.weights, job.config, trained)
     job.checkpoint.unlink(missing_ok=True)
     job.link_shared_weights()
-    return _score(job, trained, data, hardware)
+    return _score(job, trained, data, hardware, tracker)
 
 
-def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Record:
+def _score(
+    job: Job, trained: Trained, data: Prepared, hardware: Hardware, tracker: Tracker
+) -> Record:
     start = time.perf_counter()
     metrics: dict[str, float] = {}
     sentences: dict[str, np.ndarray] = {}
@@ -74,6 +109,8 @@ def _score(job: Job, trained: Trained, data: Prepared, hardware: Hardware) -> Re
         scores = score(trained.model, held_out, data.subwords, job.config.decode)
         for suffix, lines in (("hyp", scores.hypotheses), ("ref", held_out.references)):
             write_text(job.folder / f"{split}.{suffix}", "".join(f"{line}\n" for line in lines))
+        if split == "dev":
+            tracker.log_samples(held_out.source_lines, scores.hypotheses, held_out.references)
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
         sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
     end = trained.curve[-1]

@@ -1,67 +1,42 @@
-"""The process behind one slot: `python -m ablations.training.worker ACCELERATOR THREADS`.
+"""The process behind one slot of this machine: `python -m ablations.training.worker SLOT`.
 
-It imports the libraries once. For each job, a line of JSON on stdin, it forks a fresh process and
-answers with that one's exit code. When stdin closes, it stops the run and ends too.
+It imports the libraries once. For each job, a line of JSON on stdin, it forks fresh processes and
+answers with a line that says how they ended. An empty line stops the run. So does the end of
+stdin, and then the worker ends too.
 """
 
-import gc
-import logging
-import multiprocessing
 import os
 import sys
-from importlib import import_module
-from multiprocessing.connection import wait
-from typing import cast
+import tempfile
+from contextlib import closing, suppress
 
-from filelock import Timeout
-
-from ablations.training.job import Accelerator, Job
+from ablations.training.crew import Crew, import_libraries
+from ablations.training.job import Job
+from ablations.training.placement import Rank, Slot
 
 STOP_SECONDS = 6
-TAKEN = os.EX_TEMPFAIL
-"""The exit code for a job whose weights another command is at work on."""
 
 
-def serve(accelerator: Accelerator, threads: int) -> None:
+def serve(slot: Slot) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    # Imports leave no garbage, so looking for it only costs a second. Frozen, their objects are
-    # not touched, and so not copied, in each fork.
-    gc.disable()
-    for module in ("ablations.training.run", "torch._dynamo"):  # every optimiser imports the second
-        import_module(module)
-    gc.freeze()
-    gc.enable()
-    # macOS's system libraries do not survive a fork.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    for line in sys.stdin:
-        arguments = Job.model_validate_json(line), accelerator, threads
-        process = context.Process(target=_run_with_log, args=arguments)  # type: ignore[attr-defined]
-        process.start()
-        if sys.stdin.fileno() in wait([sys.stdin.fileno(), process.sentinel]):
-            process.terminate()  # on which a run that is training saves itself
-            process.join(STOP_SECONDS)
-            process.kill()
-            return
-        process.join()
-        print(process.exitcode, file=answers)
-
-
-def _run_with_log(job: Job, accelerator: Accelerator, threads: int) -> None:
-    from ablations.training.run import run
-
-    job.folder.mkdir(parents=True, exist_ok=True)
-    with job.log.open("ab") as log, open(os.devnull) as nothing:  # noqa: PTH123
-        for stream, number in ((nothing, 0), (log, 1), (log, 2)):
-            os.dup2(stream.fileno(), number)
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("ablations").setLevel(logging.INFO)
-    try:
-        run(job, accelerator, threads)
-    except Timeout:
-        sys.exit(TAKEN)
+    import_libraries()
+    orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)  # a buffer would hide a stop
+    for line in orders:
+        if not line.strip():
+            continue  # for a run that has ended by itself
+        with tempfile.TemporaryDirectory() as folder:
+            first = Rank(devices=slot.devices, meeting=f"{folder}/meeting")
+            with closing(Crew(Job.model_validate_json(line), slot, first)) as crew:
+                while not (ending := crew.ending()):
+                    if orders.fileno() in crew.wait(None, orders.fileno()):
+                        crew.stop(STOP_SECONDS)
+                        ending = "it was told to stop"
+                        break
+        print(ending, file=answers)
 
 
 if __name__ == "__main__":
-    serve(cast(Accelerator, sys.argv[1]), int(sys.argv[2]))
+    with suppress(BrokenPipeError):  # the coordinator was killed
+        serve(Slot.model_validate_json(sys.argv[1]))
     os._exit(0)  # nothing is left to clean up, and unloading torch takes a second

@@ -1,0 +1,65 @@
+"""What a Slurm job does on each of its nodes: train, and when told to leave, save and requeue."""
+
+import os
+import signal
+import subprocess
+from contextlib import closing, suppress
+from pathlib import Path
+
+from ablations.training.crew import Crew, import_libraries
+from ablations.training.job import Job
+from ablations.training.placement import Rank, Slot
+
+NOTICE_SECONDS = 120
+"""How long before its time limit a job asks to be told."""
+
+
+def ending_path(job: Job) -> Path:
+    """Says why the job's last try ended. The other nodes, and the coordinator, read it."""
+    return job.folder / "ending"
+
+
+def serve(job_json: str, slot_json: str) -> None:
+    signals: set[int] = set()
+    for number in (signal.SIGTERM, signal.SIGUSR2):  # in place of submitit's handlers
+        signal.signal(number, lambda number, _: signals.add(number))
+    job, slot = Job.model_validate_json(job_json), Slot.model_validate_json(slot_json)
+    threads = max(1, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) // slot.devices)
+    slot = slot.model_copy(update={"threads": threads})
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    slurm_id = os.environ["SLURM_JOB_ID"]
+    attempt = f"{slurm_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    node, nodes = (int(os.environ[name]) for name in ("SLURM_NODEID", "SLURM_JOB_NUM_NODES"))
+    meeting = job.folder.resolve() / f"meeting-{attempt}"
+    import_libraries()
+    before = job.progress()
+    with closing(Crew(job, slot, Rank(0, slot.devices, node, nodes, str(meeting)))) as crew:
+        while not (ending := crew.ending() or _heard(job, attempt)):
+            # A job that got nowhere is left to its time limit, or it would requeue for ever.
+            if signal.SIGTERM in signals or (signals and not node and job.progress() != before):
+                crew.stop(NOTICE_SECONDS / 2)
+                ending = "Slurm stopped it"
+                break
+            crew.wait(1)
+        # The other nodes' ranks end when training does, while rank 0 goes on to score.
+        if not _heard(job, attempt) and not (node and (signals or crew.succeeded())):
+            ending_path(job).write_text(f"{attempt} {ending}")
+    if not node:
+        meeting.unlink(missing_ok=True)
+        if signals and not job.outcome():
+            _requeue(slurm_id)
+
+
+def _heard(job: Job, attempt: str) -> str | None:
+    with suppress(FileNotFoundError):
+        whose, _, ending = ending_path(job).read_text().partition(" ")
+        if whose == attempt:
+            return ending
+    return None
+
+
+def _requeue(slurm_id: str) -> None:
+    """Not a job that Slurm is already ending: that one is cancelled, or requeued for us."""
+    state = subprocess.check_output(["squeue", "--noheader", "--format=%T", "--jobs", slurm_id])
+    if state.strip() == b"RUNNING":
+        subprocess.run(["scontrol", "requeue", slurm_id], check=True)

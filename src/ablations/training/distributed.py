@@ -1,0 +1,76 @@
+"""The ranks of one run: Lightning's DDP for the gradients, and a side channel for the rest."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
+from torch import distributed
+
+from ablations.training.hardware import Hardware
+from ablations.training.placement import Rank
+
+
+class Environment(LightningEnvironment):
+    """Our ranks exist already. Lightning would start its own, or guess them from Slurm's."""
+
+    def __init__(self, rank: Rank) -> None:
+        super().__init__()
+        self._rank = rank
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._rank.local
+
+    def node_rank(self) -> int:
+        return self._rank.node
+
+
+class Peers:
+    """Waits until all the ranks have come. A rank that is alone talks to no one."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.rank = rank = hardware.rank
+        if rank.world == 1:
+            return
+        os.environ.setdefault("OMP_NUM_THREADS", str(hardware.threads))  # or Lightning chooses
+        if rank.nodes == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        cuda = hardware.device.type == "cuda"
+        distributed.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=distributed.FileStore(rank.meeting, rank.world),
+            rank=rank.number,
+            world_size=rank.world,
+            device_id=hardware.device if cuda else None,
+        )
+        self._hosts = distributed.new_group(backend="gloo")  # so that no GPU has to wait
+
+    def strategy(self) -> DDPStrategy | str:
+        # Otherwise DDP lays out its buckets anew after a process's first step, and a resumed run
+        # would add its gradients in another order.
+        return DDPStrategy(find_unused_parameters=True) if self.rank.world > 1 else "auto"
+
+    def leave(self) -> None:
+        if self.rank.world > 1:
+            self.any(True)
+            distributed.destroy_process_group()
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        if self.rank.world == 1:
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int32)
+        distributed.all_reduce(counts, group=self._hosts)
+        return counts.bool().tolist()
+
+    def gather(self, mine: Any) -> list[Any]:
+        everyone = [mine] * self.rank.world
+        if self.rank.world > 1:
+            distributed.all_gather_object(everyone, mine, group=self._hosts)
+        return everyone

@@ -1,0 +1,76 @@
+"""Where a run trains, and how much fits there. None of this is in its id, or imports torch."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from ablations.config.schema import Config
+
+Accelerator = Literal["cpu", "cuda"]
+
+
+class Slot(BaseModel):
+    """What one run may use on one machine."""
+
+    model_config = ConfigDict(frozen=True)
+
+    accelerator: Accelerator
+    threads: int = 1
+    """For each rank."""
+    devices: int = 1
+    gpus: str = ""
+    """Its CUDA_VISIBLE_DEVICES."""
+    memory: int | None = None
+    """Bytes for each rank, on a CPU. There the system kills a process instead of refusing it."""
+    micro_tokens: int | None = None
+
+    def first_micro_tokens(self, config: Config, world: int) -> int | None:
+        """The most target tokens in one pass; None is a rank's whole share of the batch."""
+        if self.micro_tokens or not self.memory:
+            return self.micro_tokens
+        if working_bytes(config, config.train.batch_tokens // world) <= self.memory:
+            return None
+        fit = (self.memory - working_bytes(config, 0)) // _bytes_a_token(config)
+        return max(256, 1 << max(fit, 1).bit_length() - 1)
+
+
+class Rank(NamedTuple):
+    """One of the processes that train a run together."""
+
+    local: int = 0
+    devices: int = 1
+    """On each node."""
+    node: int = 0
+    nodes: int = 1
+    meeting: str = ""
+    """A file through which the ranks find each other."""
+
+    @property
+    def number(self) -> int:
+        return self.node * self.devices + self.local
+
+    @property
+    def world(self) -> int:
+        return self.nodes * self.devices
+
+
+def rough_size(config: Config) -> int:
+    """About the number of parameters, without the seconds that importing torch takes."""
+    model = config.model
+    layer = 6 * model.heads * sum(model.head_sizes) + 4 * model.d_ff
+    return model.d_model * (config.data.vocab_size + model.layers * layer)
+
+
+def rough_work(config: Config) -> int:
+    """Proportional to the operations that training takes."""
+    return rough_size(config) * config.train.steps * config.train.batch_tokens
+
+
+def working_bytes(config: Config, tokens: int) -> int:
+    """Roughly: weights, gradients and Adam's moments, and the activations of one pass."""
+    return 24 * rough_size(config) + tokens * _bytes_a_token(config)
+
+
+def _bytes_a_token(config: Config) -> int:
+    model = config.model
+    return 4 * model.layers * (28 * model.d_model + 2 * model.d_ff)
