@@ -1,4 +1,5 @@
 # Table 3, last row. Keys that change together share one mapping; the empty one is base.
+name: big
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

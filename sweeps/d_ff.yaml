@@ -1,4 +1,5 @@
 # Table 3 (C): the width of the feed-forward block.
+name: d_ff
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

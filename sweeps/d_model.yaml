@@ -1,4 +1,5 @@
 # Table 3 (C): width, with d_ff and the number of heads unchanged.
+name: d_model
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

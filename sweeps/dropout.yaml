@@ -1,4 +1,5 @@
 # Table 3 (D): residual and embedding dropout.
+name: dropout
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

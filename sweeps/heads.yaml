@@ -1,4 +1,5 @@
 # Table 3 (A): the number of heads, with h * d_k = h * d_v = d_model.
+name: heads
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

@@ -1,4 +1,5 @@
 # Table 3 (C): depth. On the paper's base of 6 these are 2, 4, 6 and 8.
+name: layers
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

@@ -1,4 +1,5 @@
 # The learning rate, as ratios to the base's. If another value wins, the base is mistuned.
+name: lr
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

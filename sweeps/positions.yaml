@@ -1,4 +1,5 @@
 # Table 3 (E): learned positions in place of sinusoids. A third choice is "none".
+name: positions
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

@@ -1,4 +1,5 @@
 # Self-attention restricted to r positions (section 4). The paper has no scores for it.
+name: window
 method: grid
 metric: {name: dev/bleu, goal: maximize}
 command: [ablations, trial, "${args_json}"]

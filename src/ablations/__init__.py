@@ -9,9 +9,18 @@ from typing import TYPE_CHECKING, Any
 from ablations.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
-    from ablations.api import load_config, load_results, sweep, table3, train
+    from ablations.api import load_config, load_results, sweep, table1, table3, train
 
-__all__ = ["RunFailed", "UserError", "load_config", "load_results", "sweep", "table3", "train"]
+__all__ = [
+    "RunFailed",
+    "UserError",
+    "load_config",
+    "load_results",
+    "sweep",
+    "table1",
+    "table3",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

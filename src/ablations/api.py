@@ -7,16 +7,18 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
+from ablations.conclusion import conclude
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name
 from ablations.config.loading import read_config
 from ablations.config.schema import Config
 from ablations.records import Record, Study, without_test
-from ablations.reports.render import write_table
+from ablations.reports import table1 as complexity
 from ablations.reports.table3 import build_table, check_split
 from ablations.reports.variants import gather
 from ablations.sweeps import requests
-from ablations.sweeps.coordinator import Options, carry_out
+from ablations.sweeps.backends import carry_out
+from ablations.sweeps.options import Options
 from ablations.sweeps.states import raise_failures
 
 
@@ -30,12 +32,24 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     *,
     study: str | None = None,
+    devices: int | None = None,
     accelerator: str = "auto",
+    micro_tokens: int | None = None,
+    executor: str = "local",
+    slurm: Mapping[str, object] | None = None,
     retry: bool = False,
 ) -> dict[str, Any]:
     """Train one variant of `config`, unless it is done, and return its record."""
+    options = Options(
+        devices=devices,
+        accelerator=accelerator,
+        micro_tokens=micro_tokens,
+        executor=executor,
+        slurm=slurm or {},
+        retry=retry,
+    )
     plan = requests.one_run(config, read_changes(overrides or {}, "overrides"), study)
-    carry_out(plan, Console(stderr=True), Options(accelerator=accelerator, retry=retry))
+    carry_out(plan, Console(stderr=True), options)
     raise_failures(plan)
     record = plan.jobs[0].outcome()
     assert isinstance(record, Record)
@@ -50,21 +64,49 @@ def sweep(
     study: str | None = None,
     seeds: int | None = None,
     jobs: int | None = None,
+    devices: int | None = None,
     accelerator: str = "auto",
+    micro_tokens: int | None = None,
+    backend: str = "optuna",
+    storage: str | None = None,
+    executor: str = "local",
+    slurm: Mapping[str, object] | None = None,
     retry: bool = False,
+    fail_fast: bool = False,
 ) -> pd.DataFrame:
-    """Train what the sweeps lack, then write and return the study's table, failures marked."""
+    """Train what the sweeps lack, then write and return the study's table, failures marked.
+
+    If all the sweeps are searches, the table is that of the first one's trials.
+    """
+    options = Options(
+        jobs=jobs,
+        devices=devices,
+        accelerator=accelerator,
+        micro_tokens=micro_tokens,
+        backend=backend,
+        storage=storage,
+        executor=executor,
+        slurm=slurm or {},
+        retry=retry,
+        fail_fast=fail_fast,
+    )
     names = [sweeps] if isinstance(sweeps, str | Path) else sweeps
     plan = requests.sweeps(names, config, read_changes(overrides or {}, "overrides"), study, seeds)
-    carry_out(plan, Console(stderr=True), Options(jobs, accelerator, retry))
-    table = build_table(plan.study)
-    write_table(plan.study, table)
-    return table.frame
+    carry_out(plan, Console(stderr=True), options)
+    tables = conclude(plan.study, list(plan.sweeps))[0]
+    return (
+        tables.table3 if plan.grids else tables.searches[f"{plan.searches[0].name}-trials"]
+    ).frame
 
 
 def table3(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
     """A row a variant, with the columns of `table3.csv`."""
     return build_table(Study.existing(study)[0], split).frame
+
+
+def table1(study: str | None = None) -> pd.DataFrame:
+    """A row a layer type, with the columns of `table1.csv`. By default, from results/complexity."""
+    return complexity.frame(study)
 
 
 def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:

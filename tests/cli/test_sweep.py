@@ -12,6 +12,7 @@ import optuna
 import pandas as pd
 import pytest
 import torch
+from commands import TINY
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
@@ -19,12 +20,6 @@ from ablations.data.toy.grammar import generate
 from ablations.records import Study
 
 ROOT = Path(__file__).parents[2]
-TINY = """\
-extends: toy
-model: {layers: 1, d_model: 32, d_ff: 32}
-train: {steps: 40, batch_tokens: 200, warmup: 10, lr_scale: 0.4, eval_every: 20}
-decode: {beam: 2, max_extra: 2}
-"""
 
 pytestmark = pytest.mark.xdist_group("one sweep")
 
@@ -44,7 +39,7 @@ def make(*arguments):
 
 
 def sweep(*arguments):
-    return make("sweep", "SWEEP=heads", "CONFIG=tiny", "SEEDS=2", *arguments)
+    return make("sweep", "SWEEP=heads", "CONFIG=tiny", "SEEDS=2", "JOBS=2", *arguments)
 
 
 class First(NamedTuple):

@@ -45,7 +45,7 @@ def write_sweep(parameters):
 
 def test_table3_on_paper_is_the_papers_twenty_rows():
     planned = plan("table3", config="paper", overrides=["data.vocab_size=40960"], seeds=1)
-    runs = describe(planned)
+    runs = describe(planned.jobs)
     assert runs[0]["params"] == 65_110_016
     for job, run, line in zip(planned.jobs, runs, TABLE_3.splitlines(), strict=True):
         m, t = job.config.model, job.config.train
@@ -62,8 +62,9 @@ def test_every_sweep_fits_the_small_configs_and_mirrors_the_paper(config):
     planned = plan("all", config=config, seeds=1)
     rows = [paper_row(planned.base.config, job.config) for job in planned.jobs]
     assert [row.ppl for row in rows[:20]] == [float(t.split()[10]) for t in TABLE_3.splitlines()]
-    assert [job.config.model.window for job in planned.jobs[20:]] == [3, 5, 9, 17]
-    assert rows[20:] == [None] * 4
+    assert [job.config.model.window for job in planned.jobs[20:24]] == [3, 5, 9, 17]
+    assert len({job.config.model.encoder_layer for job in planned.jobs[24:]}) == 8
+    assert rows[20:] == [None] * 12
 
 
 @pytest.mark.parametrize(
@@ -148,6 +149,10 @@ def test_wandb_reads_a_shipped_sweep_as_we_do(path):
 
     theirs = load_sweep_config(str(path))
     assert theirs["command"] == ["ablations", "trial", "${args_json}"]
+    assert theirs["name"] == path.stem
+    if theirs["method"] != "grid":
+        assert plan(path).searches[0].axes.keys() == theirs["parameters"].keys()
+        return
     ((key, spec),) = theirs["parameters"].items()
     points = [parse_point(json.dumps({key: value})) for value in spec["values"]]
     ours = read_sweeps([path])[0].points

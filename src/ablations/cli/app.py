@@ -22,7 +22,8 @@ for commands in (runs, results, complexity, inputs):
 
 def main() -> None:
     logging.getLogger("ablations").addHandler(_Warnings())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # after `&`, the first would be ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         app(prog_name="ablations")
     except UserError as error:

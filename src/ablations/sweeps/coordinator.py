@@ -1,30 +1,34 @@
 """Handing out the runs of a plan until each has a record or a failure."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from ablations.data.prepared import prepare
-from ablations.errors import UserError
+from ablations.errors import RunFailed
+from ablations.records import Failure, Record
+from ablations.reports.search_trials import score_of
+from ablations.sweeps import preflight
+from ablations.sweeps.executor import Executor
+from ablations.sweeps.grid_driver import GridDriver
 from ablations.sweeps.local import LocalExecutor
-from ablations.sweeps.optuna_driver import OptunaDriver
+from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.progress import SweepProgress
+from ablations.sweeps.search_driver import SearchDriver
 from ablations.sweeps.slots import choose_slots
-from ablations.sweeps.states import is_settled, unfinished
+from ablations.sweeps.slurm import SlurmExecutor
+from ablations.sweeps.states import all_configs, is_settled, unfinished
+from ablations.sweeps.storage import Storage
+from ablations.training.crew import TAKEN
 from ablations.training.job import Job
 
-_POLL_SECONDS = 0.5
+_MOST_HELD_UP = 16
+"""No points are drawn while more runs than this wait for weights that others are training."""
 
-
-class Options(NamedTuple):
-    """How to run, which never changes a run's id."""
-
-    jobs: int | None = None
-    accelerator: str = "auto"
-    retry: bool = False
+log = logging.getLogger(__name__)
 
 
 def carry_out(
@@ -32,71 +36,142 @@ def carry_out(
     console: Console,
     options: Options,
     after_round: Callable[[], None] = lambda: None,
-) -> None:
-    """Train what is missing. `after_round` is called as each seed but the last is completed."""
-    queue = unfinished(plan, retry=options.retry)
-    _refuse_to_replace_records(plan, queue)
-    for data in dict.fromkeys(job.config.data for job in queue):
-        prepare(data)
-    configs = [job.config for job in plan.jobs]
-    slots = choose_slots(configs, options.jobs, options.accelerator) if queue else []
-    # Whatever could be refused has been by now, so a refused command leaves nothing behind.
+    tried: Collection[str] = (),
+) -> set[str]:
+    """Train what is missing, but for the runs already `tried`, and give the ids of what was.
+
+    `after_round` is called as each seed of the grids but the last is completed.
+    """
+    queue = [job for job in unfinished(plan, retry=options.retry) if job.id not in tried]
+    executor: Executor | None = None
+    if options.executor == "slurm" and (queue or plan.searches):
+        executor = SlurmExecutor(plan, options)
+    elif queue or plan.searches:
+        executor = LocalExecutor(choose_slots(all_configs(plan), options))
+    storage = Storage(plan, options.storage)
+    preflight.check(plan, retry=options.retry)
     plan.save()
-    driver = OptunaDriver(plan)
-    if not queue:
-        return
-    console.print(
-        f'Study "{plan.study.name}": {len(queue)} of {len(plan.jobs)} runs to train, '
-        f"{min(len(slots), len(queue))} at a time on {slots[0].accelerator}.",
-        markup=False,
-        highlight=False,
-    )
-    executor, progress = LocalExecutor(slots), SweepProgress(console, queue, len(slots))
-    with closing(executor), progress:
-        while queue or executor.running:
-            while executor.has_room() and (job := _take_next(queue, executor)):
-                if is_settled(job, retry=options.retry):  # by another command, meanwhile
-                    progress.skip(job)
-                    continue
-                plan.study.forget_failure(job.id)
-                job.forget_progress()
-                driver.ask(job)
-                executor.start(job)
-                progress.start(job)
-            round_before = _current_round(queue, executor)
-            for job, ending in executor.wait(_POLL_SECONDS):
-                if ending is None:
-                    driver.tell(job, None)
-                    progress.put_back(job)
-                    queue.insert(0, job)
-                    continue
-                outcome = job.outcome() or job.fail("crashed", ending)
-                driver.tell(job, outcome)
-                progress.end(job, outcome)
-            progress.update(executor.running.values())
-            if _current_round(queue, executor) not in (round_before, None):
-                with progress.paused():
+    grids = GridDriver(plan, storage)
+    if executor is None:
+        return set()
+    searches = [
+        SearchDriver(plan, plan.sweeps[search.name], search, storage, retry=options.retry)
+        for search in plan.searches
+    ]
+    with closing(executor), SweepProgress(console, plan, queue, executor) as progress:
+        work = _Work(plan, options, queue, executor, grids, searches, progress, set(tried))
+        work.run(after_round)
+    if troubles := [search.trouble for search in searches if search.trouble]:
+        raise RunFailed(f"{troubles[0]}; mend that, and the same command carries on")
+    return work.ended - set(tried)
+
+
+@dataclass
+class _Work:
+    plan: Plan
+    options: Options
+    queue: list[Job]
+    """The grids' runs that have not started."""
+    executor: Executor
+    grids: GridDriver
+    searches: list[SearchDriver]
+    progress: SweepProgress
+    ended: set[str]
+    pruned: set[str] = field(default_factory=set)
+    giving_up: bool = False
+
+    def run(self, after_round: Callable[[], None]) -> None:
+        self._drop_reached_grids()
+        self._take_over()
+        watching = any(sweep.ladder for sweep in self.plan.sweeps.values())
+        while not self.giving_up and (self._fill() or self._take_over()):
+            round_before = self._round()
+            for job, ending in self.executor.wait(0.1 if watching else 0.5):
+                self._end(job, ending)
+            if self.options.detach:
+                return
+            self._review()
+            self.progress.update()
+            if self._round() not in (round_before, None):
+                with self.progress.paused():
                     after_round()
+        for job in self.executor.running:  # after a failure, under --fail-fast
+            self.executor.stop(job)
 
+    def _waiting(self) -> list[Job]:
+        drawn = [job for search in self.searches for job in search.wanted(self.ended)]
+        running = {job.id for job in self.executor.running}
+        return [job for job in (*self.queue, *drawn) if job.id not in running]
 
-def _refuse_to_replace_records(plan: Plan, queue: list[Job]) -> None:
-    """A queued run that has a record only lacks test scores, which need its weights."""
-    for job in queue:
-        if plan.study.record(job.id) and not job.weights.exists():
-            raise UserError(
-                f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
-                f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
-            )
+    def _fill(self) -> bool:
+        """Start what there is room for. False if there is nothing to do or to wait for."""
+        while len(self.executor.running) < self.executor.width:
+            waiting, busy = self._waiting(), {job.weights_id for job in self.executor.running}
+            free = (j for j in waiting if j.weights_id not in busy and self.executor.can_start(j))
+            if job := next(free, None):
+                self._start(job)
+            elif len(waiting) > _MOST_HELD_UP or not any(s.draw() for s in self.searches):
+                return bool(waiting or self.executor.running)
+            else:
+                self._review()  # the new point may have its records already
+        return True
 
+    def _take_over(self) -> bool:
+        for search in self.searches:
+            search.take_over(self.ended)
+        return bool(self._waiting())
 
-def _take_next(queue: list[Job], executor: LocalExecutor) -> Job | None:
-    """The first job whose weights no one is working on, in this command or another."""
-    busy = {job.weights_id for job in executor.running.values()}
-    for index, job in enumerate(queue):
-        if job.weights_id not in busy and not job.is_locked():
-            return queue.pop(index)
-    return None
+    def _start(self, job: Job) -> None:
+        self.queue = [other for other in self.queue if other.id != job.id]
+        if is_settled(job, retry=self.options.retry):  # by another command, meanwhile
+            self.progress.skip(job)
+            return
+        self.grids.ask(job)
+        self.executor.start(job)
+        self.progress.start(job)
 
+    def _end(self, job: Job, ending: str) -> None:
+        outcome = job.outcome()
+        if outcome is None and job.id in self.pruned:
+            job.checkpoint.unlink(missing_ok=True)
+            outcome = job.fail("pruned", "it fell behind the search's other runs")
+        if outcome is None and ending == TAKEN:
+            self.progress.put_back(job)
+            self.queue[:0] = [planned for planned in self.plan.jobs if planned.id == job.id]
+            return
+        outcome = outcome or job.fail("crashed", ending)
+        self.ended.add(job.id)
+        self.grids.tell(job, outcome)
+        self.progress.end(job, outcome)
+        if isinstance(outcome, Failure) and outcome.kind != "pruned":
+            self.giving_up |= self.options.fail_fast
+        self._drop_reached_grids()
 
-def _current_round(queue: list[Job], executor: LocalExecutor) -> int | None:
-    return min((job.config.seed for job in (*queue[:1], *executor.running.values())), default=None)
+    def _review(self) -> None:
+        running = {job.id: job for job in self.executor.running}
+        for search in self.searches:
+            for run_id in search.review(running, self.ended):
+                wanted = (job for other in self.searches for job in other.wanted(self.ended))
+                if run_id not in {job.id for job in (*self.plan.jobs, *wanted)}:
+                    self.pruned.add(run_id)
+                    self.executor.stop(running[run_id])
+
+    def _drop_reached_grids(self) -> None:
+        """Once a run has reached its sweep's `target`, the sweep starts no others."""
+        goals = {n: s.goal for n, s in self.plan.sweeps.items() if s.goal.target is not None}
+        reached = {
+            name
+            for job in self.plan.jobs
+            for name in goals.keys() & job.sweeps
+            if isinstance(record := job.outcome(), Record)
+            and goals[name].is_reached(score_of(record, goals[name].metric))
+        }
+        for job in [job for job in self.queue if job.sweeps and reached >= set(job.sweeps)]:
+            log.warning('the sweep "%s" has reached its target, and ends early', job.sweeps[0])
+            self.queue.remove(job)
+            self.progress.skip(job)
+
+    def _round(self) -> int | None:
+        grids = {grid.name for grid in self.plan.grids}
+        running = (job for job in self.executor.running if grids.intersection(job.sweeps))
+        return min((job.config.seed for job in (*self.queue[:1], *running)), default=None)

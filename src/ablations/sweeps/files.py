@@ -2,31 +2,66 @@
 
 import itertools
 import json
+import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-from ablations.config.changes import Change, read_changes
-from ablations.config.schema import DEFAULTS, SECTIONS
+from ablations.config.changes import Change
 from ablations.config.yaml_files import find_yaml, place_of, read_mapping
 from ablations.errors import UserError, suggest
 from ablations.reports.paper import GROUPS
+from ablations.sweeps.goals import DEFAULT_GOAL, Goal, Ladder, read_goal, read_ladder
+from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
 
 MAX_POINTS = 10_000
 
-_BUNDLES = {"table3": [*GROUPS], "all": [*GROUPS, "window"]}
-_READ_HERE = ("method", "parameters")
+_BUNDLES = {"table3": [*GROUPS], "all": [*GROUPS, "window", "layer_types"]}
+_METHODS = ("grid", "random", "bayes")
+_READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap")
 _ONLY_FOR_WANDB = (
-    *("program", "command", "metric", "name", "description", "project", "entity"),
+    *("program", "command", "name", "description", "project", "entity", "metrics"),
     *("controller", "job", "image_uri", "scheduler", "apiVersion", "kind"),
 )
-_UNSUPPORTED = ("early_terminate", "run_cap", "metrics")
+
+log = logging.getLogger(__name__)
 
 
-class Sweep(NamedTuple):
+@dataclass(frozen=True)
+class Sweep:
     name: str
-    points: list[list[Change]]
+    content: Mapping[Any, Any]
+    method: Literal["grid", "random", "bayes"]
+    parameters: list[Parameter]
+    goal: Goal
+    ladder: Ladder | None
+    run_cap: int | None
+
+    @property
+    def is_search(self) -> bool:
+        """Stopping runs early would bias a comparison, so a grid that does is a search too."""
+        return self.method != "grid" or self.ladder is not None
+
+    @property
+    def draws(self) -> list[dict[str, Any]]:
+        """A grid's, in W&B's order."""
+        keys = [parameter.key for parameter in self.parameters]
+        grid = itertools.product(*(parameter.draws for parameter in self.parameters))
+        return [dict(zip(keys, each, strict=True)) for each in itertools.islice(grid, self.run_cap)]
+
+    @property
+    def points(self) -> list[list[Change]]:
+        """A grid's."""
+        return [self.changes(self.point(drawn)) for drawn in self.draws]
+
+    def point(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
+        return {each.key: each.value(drawn[each.key]) for each in self.parameters}
+
+    def changes(self, point: Mapping[str, Any]) -> list[Change]:
+        return [change for each in self.parameters for change in each.changes(point[each.key])]
 
 
 def read_sweeps(names: Iterable[str | Path]) -> list[Sweep]:
@@ -35,69 +70,60 @@ def read_sweeps(names: Iterable[str | Path]) -> list[Sweep]:
         path = find_yaml(name, "sweep", aliases=_BUNDLES)
         if not paths.setdefault(path.stem, path).samefile(path):
             raise UserError(f'{path} and {paths[path.stem]} are both "{path.stem}"; rename one')
-    return [_read_sweep(path) for path in paths.values()]
+    return [parse_sweep(name, read_mapping(path), str(path)) for name, path in paths.items()]
+
+
+def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
+    _check_keys(content, source)
+    if (method := content.get("method")) not in _METHODS:
+        place, advice = place_of(source, content, "method"), suggest(str(method), _METHODS)
+        problem = 'the sweep has no "method"' if method is None else f'unknown method "{method}"'
+        raise UserError(f"{place}: {problem}; {advice}")
+    parameters = list(read_parameters(content, source, grid=method == "grid"))
+    cap = content.get("run_cap")
+    if cap is not None and not (is_number(cap) and cap >= 1 and cap % 1 == 0):
+        place = place_of(source, content, "run_cap")
+        raise UserError(f'{place}: "run_cap" needs a whole number from 1 up')
+    if method == "grid" and (size := math.prod(map(_size, parameters))) > MAX_POINTS:
+        raise UserError(f"{source}: {size:,} points are over the limit of {MAX_POINTS:,}; split it")
+    ladder = read_ladder(content, source) if content.get("early_terminate") else None
+    metric = content.get("metric")
+    has_target = isinstance(metric, Mapping) and "target" in metric
+    matters = ladder or has_target or method == "bayes" or (method == "random" and metric)
+    goal = read_goal(content, source) if matters else DEFAULT_GOAL
+    return Sweep(name, content, method, parameters, goal, ladder, cap and int(cap))
 
 
 def parse_point(text: str) -> list[Change]:
     """The changes in one point of a sweep, which a W&B agent passes as JSON."""
+    place = "the trial's JSON"
+    pairs = point_values(text).items()
+    return [change for key, value in pairs for change in changes_of(key, value, place, place)]
+
+
+def point_values(text: str) -> dict[str, Any]:
     try:
         point = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         point = None
     if not isinstance(point, dict):
         raise UserError(f'expected a JSON object, such as {{"model.heads": 4}}, but got: {text}')
-    place = "the trial's JSON"
-    return [change for key, value in point.items() for change in _changes(key, value, place, place)]
+    return point
 
 
-def _read_sweep(path: Path) -> Sweep:
-    content, source = read_mapping(path), str(path)
+def _size(parameter: Parameter) -> int:
+    axis = parameter.axis
+    return len(axis["choices"]) if "choices" in axis else axis["high"] - axis["low"] + 1
+
+
+def _check_keys(content: Mapping[Any, Any], source: str) -> None:
+    """W&B lets stray keys pass, so real files have them. Only a likely slip is refused."""
     for key in content:
+        if key in (*_READ_HERE, *_ONLY_FOR_WANDB):
+            continue
         place = place_of(source, content, key)
-        if key in _UNSUPPORTED:
-            raise UserError(f'{place}: this release does not support "{key}"; remove it')
-        if key not in (known := (*_READ_HERE, *_ONLY_FOR_WANDB)):
-            raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), known)}')
-    if content.get("method") != "grid":
-        place = place_of(source, content, "method")
-        raise UserError(f'{place}: this release runs grids alone; write "method: grid"')
-    axes = list(_axes(content, source, ""))
-    if (size := math.prod(map(len, axes))) > MAX_POINTS:
-        raise UserError(f"{path}: {size:,} points are over the limit of {MAX_POINTS:,}; split it")
-    points = [[*itertools.chain(*choices)] for choices in itertools.product(*axes)]
-    return Sweep(path.stem, points)
-
-
-def _axes(holder: Mapping[Any, Any], source: str, prefix: str) -> Iterator[list[list[Change]]]:
-    """For each parameter, the changes that each of its values makes."""
-    parameters = holder.get("parameters")
-    if not isinstance(parameters, Mapping) or not parameters:
-        place = place_of(source, holder, "parameters")
-        raise UserError(
-            f'{place}: "parameters" needs a key, as in `model.heads: {{values: [1, 4]}}`'
-        )
-    for name in sorted(parameters, key=str):  # W&B's order
-        key, spec, place = f"{prefix}{name}", parameters[name], place_of(source, parameters, name)
-        if isinstance(spec, Mapping) and list(spec) == ["parameters"]:
-            yield from _axes(spec, source, f"{key}.")
-        else:
-            yield [_changes(key, value, place, source) for value in _values(key, spec, place)]
-
-
-def _values(key: str, spec: Any, place: str) -> list[Any]:
-    if isinstance(spec, Mapping):
-        keys = set(spec)
-        if spec.get("distribution") in ("categorical", "constant"):
-            keys.remove("distribution")
-        if keys == {"value"}:
-            return [spec["value"]]
-        if keys == {"values"} and isinstance(spec["values"], list) and spec["values"]:
-            return list(spec["values"])
-    raise UserError(f'{place}: "{key}" needs either `values: [a, b]` or `value: a`')
-
-
-def _changes(key: str, value: Any, place: str, source: str) -> list[Change]:
-    """What one parameter's value changes. A mapping holds keys that change together."""
-    if isinstance(value, Mapping) and key not in DEFAULTS:
-        return read_changes(value, source, f"{key}." if key in SECTIONS else "")
-    return read_changes({key: value}, place)
+        if get_close_matches(str(key), _READ_HERE, cutoff=0.7):
+            raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), _READ_HERE)}')
+        if str(key).partition(".")[0] in ("seed", "data", "model", "train", "decode"):
+            raise UserError(f'{place}: unknown key "{key}"; indent it under "parameters"')
+        log.warning('%s: unknown key "%s" is ignored', place, key)

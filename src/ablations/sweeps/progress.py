@@ -1,7 +1,8 @@
 """Live progress: a bar a run on a terminal, and plain lines in a log."""
 
+import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -9,19 +10,39 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from ablations.records import Failure, Record
-from ablations.sweeps.slots import rough_size
+from ablations.sweeps.executor import Executor
+from ablations.sweeps.planning import Plan
 from ablations.training.job import Job
+from ablations.training.placement import rough_work
 
 _SECONDS_BETWEEN_LINES = 30
+_MOST_SHOWN = 16
+
+log = logging.getLogger(__name__)
 
 
 class SweepProgress:
-    def __init__(self, console: Console, jobs: Sequence[Job], slots: int) -> None:
-        self._console, self._slots, self._total = console, slots, len(jobs)
+    """A search's runs join the total as they are drawn."""
+
+    def __init__(
+        self, console: Console, plan: Plan, jobs: Sequence[Job], executor: Executor
+    ) -> None:
+        self._console, self._executor, self._total = console, executor, len(jobs)
         self._left = {job.id: job for job in jobs}
         self._started: dict[str, float] = {}
+        self._warned: set[str] = set()
         self._work_done = self._seconds_spent = 0.0
         self._last_line = time.monotonic()
+        self._is_searching = bool(plan.searches)
+        parts = [f"{len(jobs)} of {len(plan.jobs)} runs to train"] * bool(plan.jobs)
+        for search in plan.searches:
+            limit = (
+                f"up to {search.run_cap} points" if search.run_cap else "points until it is over"
+            )
+            parts.append(f'"{search.name}" draws {limit}')
+        width = executor.width if plan.searches else min(executor.width, len(jobs))
+        parts.append(f"{width} at a time on {executor.place}")
+        self._say(f'Study "{plan.study.name}": {", ".join(parts)}.')
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(24),
@@ -51,40 +72,44 @@ class SweepProgress:
         self.__enter__()
 
     def start(self, job: Job) -> None:
-        self._started[job.id] = time.monotonic()
+        self._total += job.id not in self._left
+        self._left[job.id], self._started[job.id] = job, time.monotonic()
         self._tasks[job.id] = self._bars.add_task(job.name, total=job.config.train.steps, note="")
 
     def put_back(self, job: Job) -> None:
         self._bars.remove_task(self._tasks.pop(job.id))
 
     def skip(self, job: Job) -> None:
-        del self._left[job.id]
+        self._left.pop(job.id, None)
 
     def end(self, job: Job, outcome: Record | Failure) -> None:
         seconds = time.monotonic() - self._started.pop(job.id)
+        self._pass_on_warnings(job)
         self.put_back(job)
         self.skip(job)
         if isinstance(outcome, Record):
             if seconds > outcome.metrics["train_seconds"]:  # else it reused weights
-                self._work_done += _work(job)
+                self._work_done += rough_work(job.config)
                 self._seconds_spent += seconds
             scores = outcome.metrics
             result = f"BLEU {scores['dev_bleu']:.2f}, perplexity {scores['dev_ppl']:.4g}"
         else:
             result = f"{outcome.kind} at step {outcome.step}"
         done = self._total - len(self._left)
-        self._say(f"[{done}/{self._total}] {job.name}: {result} ({_duration(seconds)})")
+        self._say(f"[{done}/{self._total}] {job.name}: {result} ({duration(seconds)})")
 
-    def update(self, running: Iterable[Job]) -> None:
-        points = {job.id: job.progress() for job in running}
+    def update(self) -> None:
+        shown = self._executor.running[:_MOST_SHOWN]
+        points = {job.id: job.progress() for job in shown}
         notes = {run_id: _note(self._left[run_id], point) for run_id, point in points.items()}
-        for run_id, note in notes.items():
-            self._bars.update(
-                self._tasks[run_id], completed=points[run_id].get("step", 0), note=note
-            )
+        for job in shown:
+            self._pass_on_warnings(job)
+        for run_id, task in self._tasks.items():
+            step, note = points.get(run_id, {}).get("step", 0), notes.get(run_id, "")
+            self._bars.update(task, completed=step, note=note, visible=run_id in points)
         done = self._total - len(self._left)
         whole = f"{done}/{self._total} done, {self._time_left(points)}"
-        self._bars.update(self._whole, completed=done, note=whole, refresh=True)
+        self._bars.update(self._whole, total=self._total, completed=done, note=whole, refresh=True)
         due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if due and not self._console.is_terminal:
             self._say("; ".join([whole, *(f"{self._left[i].name} {n}" for i, n in notes.items())]))
@@ -93,19 +118,24 @@ class SweepProgress:
     def _time_left(self, points: dict[str, dict[str, float]]) -> str:
         """Scales the pace so far by each run's size."""
         shares = {i: p.get("step", 0) / self._left[i].config.train.steps for i, p in points.items()}
-        work = self._work_done + sum(share * _work(self._left[i]) for i, share in shares.items())
+        work = self._work_done + sum(
+            share * rough_work(self._left[i].config) for i, share in shares.items()
+        )
         seconds = self._seconds_spent + sum(point.get("seconds", 0) for point in points.values())
-        if not work or not self._left:
+        if not work or not self._left or self._is_searching:
             return "time left unknown"
-        left = [(1 - shares.get(i, 0)) * _work(job) for i, job in self._left.items()]
-        return f"about {_duration(max(sum(left) / self._slots, *left) * seconds / work)} left"
+        left = [(1 - shares.get(i, 0)) * rough_work(job.config) for i, job in self._left.items()]
+        longest = max(sum(left) / self._executor.width, *left)
+        return f"about {duration(longest * seconds / work)} left"
+
+    def _pass_on_warnings(self, job: Job) -> None:
+        for message in job.warnings():
+            if message not in self._warned:
+                self._warned.add(message)
+                log.warning("%s: %s", job.name, message)
 
     def _say(self, line: str) -> None:
         self._console.print(line, markup=False, highlight=False, soft_wrap=True)
-
-
-def _work(job: Job) -> float:
-    return rough_size(job.config) * job.config.train.steps * job.config.train.batch_tokens
 
 
 def _note(job: Job, point: dict[str, float]) -> str:
@@ -116,7 +146,7 @@ def _note(job: Job, point: dict[str, float]) -> str:
     return f"step {point['step']}/{job.config.train.steps}, loss {point['train_loss']:.2f}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -13,7 +13,7 @@ from ablations.errors import UserError
 from ablations.sweeps.bases import choose_base, pinned
 from ablations.sweeps.files import read_sweeps
 from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
-from ablations.sweeps.states import unfinished
+from ablations.sweeps.states import configs_to_train
 
 DEFAULT, FALLBACK = "quick", "toy"
 
@@ -81,8 +81,8 @@ def _plan_or_fall_back(
     plan = make_plan(DEFAULT if config is None else config, study)
     if config is None and plan.base.config.data.corpus == "multi30k":
         try:
-            for job in unfinished(plan, retry=False)[:1]:
-                prepare(job.config.data)
+            for waiting in configs_to_train(plan, retry=False)[:1]:
+                prepare(waiting.data)
         except DataUnavailable as error:
             plan = make_plan(FALLBACK, study and f"{study}-{FALLBACK}")
             if not plan.base.synthetic:  # an override asked for the corpus by name

@@ -1,20 +1,23 @@
 """How many runs go at once, and on which cores and GPUs."""
 
 import ctypes
+import itertools
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import joblib
 import psutil
 
 from ablations.config.schema import Config
-from ablations.errors import UserError, suggest
-from ablations.training.job import Accelerator
+from ablations.errors import UserError
+from ablations.sweeps.options import Options
+from ablations.training.placement import Slot, working_bytes
 
-ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
+SLOT_VARIABLE = "ABLATIONS_SLOT"
+"""Through which a command hands each of its W&B agents a part of the machine."""
+
 _PROCESS_BYTES = {"cpu": 0.6e9, "cuda": 2e9}
 """Host memory for the libraries alone."""
 _CUDA_CONTEXT_BYTES = 0.8e9
@@ -22,35 +25,45 @@ _RUNS_A_CARD = 4
 """A small run leaves a GPU idle while Python launches its kernels; others can fill the gaps."""
 
 
-class Slot(NamedTuple):
-    accelerator: Accelerator
-    threads: int
-    gpu: str = ""
-    """Its entry for CUDA_VISIBLE_DEVICES."""
-
-
-def choose_slots(configs: Sequence[Config], jobs: int | None, accelerator: str) -> list[Slot]:
+def choose_slots(configs: Sequence[Config], options: Options) -> list[Slot]:
     """`configs` are all the plan's runs, done or not, so a rerun gets the same threads."""
-    if accelerator not in ACCELERATORS:
-        raise UserError(
-            f'unknown accelerator "{accelerator}"; {suggest(accelerator, ACCELERATORS)}'
-        )
-    cores = joblib.cpu_count(only_physical_cores=True)
-    gpus = {} if accelerator == "cpu" else _gpus()
-    if accelerator in ("cuda", "gpu") and not gpus:
+    if handed := os.environ.get(SLOT_VARIABLE):
+        return [Slot.model_validate_json(handed)]
+    gpus = {} if options.accelerator == "cpu" else _gpus()
+    if options.accelerator in ("cuda", "gpu") and not gpus:
         raise UserError("--accelerator cuda: torch finds no GPU here; use --accelerator cpu")
+    cores = joblib.cpu_count(only_physical_cores=True)
+    return share_out(configs, options, cores, _host_bytes(), gpus)
+
+
+def share_out(
+    configs: Sequence[Config], options: Options, cores: int, memory: int, gpus: dict[str, int]
+) -> list[Slot]:
+    devices, jobs, usable = options.devices or 1, options.jobs, 0.8 * memory
     if jobs is None:
-        need = max(map(_working_bytes, configs))
+        need = max(working_bytes(c, c.train.batch_tokens // devices) for c in configs)
         host_need = _PROCESS_BYTES["cuda"] if gpus else _PROCESS_BYTES["cpu"] + need
-        jobs = min(cores, int(0.8 * _host_bytes() / host_need))
+        jobs = min(cores, int(usable / host_need)) // devices
         if gpus:
             # A run large enough to need much of a card's memory also keeps it busy.
             fit = int(0.25 * min(gpus.values()) / (need + _CUDA_CONTEXT_BYTES))
-            jobs = min(jobs, len(gpus) * max(1, min(fit, _RUNS_A_CARD)))
+            a_card = max(1, min(fit, _RUNS_A_CARD)) if devices == 1 else 1
+            jobs = min(jobs, a_card * len(gpus) // devices)
     jobs = max(1, min(jobs, len(configs)))
-    if gpus:
-        return [Slot("cuda", 1, list(gpus)[index % len(gpus)]) for index in range(jobs)]
-    return [Slot("cpu", max(1, cores // jobs))] * jobs
+    slot = Slot(accelerator="cuda", devices=devices, micro_tokens=options.micro_tokens)
+    if not gpus:
+        ranks = jobs * devices
+        room = max(1, int(usable / ranks - _PROCESS_BYTES["cpu"]))
+        share = {"accelerator": "cpu", "threads": max(1, cores // ranks), "memory": room}
+        return [slot.model_copy(update=share)] * jobs
+    if devices > 1 and jobs * devices > len(gpus):
+        raise UserError(
+            f"{jobs} run(s) at once on {devices} GPUs each need {jobs * devices}, but {len(gpus)} "
+            "can be used here; lower --jobs or --devices, or widen CUDA_VISIBLE_DEVICES"
+        )
+    cards = itertools.cycle(gpus)
+    chosen = (",".join(itertools.islice(cards, devices)) for _ in range(jobs))
+    return [slot.model_copy(update={"gpus": names}) for names in chosen]
 
 
 def _host_bytes() -> int:
@@ -76,17 +89,3 @@ def _gpus() -> dict[str, int]:
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in allowed.split(",")] if allowed else [*map(str, range(count))]
     return {names[i]: torch.cuda.get_device_properties(i).total_memory for i in range(count)}
-
-
-def rough_size(config: Config) -> int:
-    """About the number of parameters, without the seconds that importing torch takes."""
-    model = config.model
-    layer = 6 * model.heads * sum(model.head_sizes) + 4 * model.d_ff
-    return model.d_model * (config.data.vocab_size + model.layers * layer)
-
-
-def _working_bytes(config: Config) -> int:
-    """Roughly: weights, gradients and Adam's moments, and the activations kept for a step."""
-    model = config.model
-    floats_a_token = model.layers * (28 * model.d_model + 2 * model.d_ff)
-    return 4 * (6 * rough_size(config) + config.train.batch_tokens * floats_a_token)

@@ -1,15 +1,19 @@
 """Where each run of a plan stands."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
 
-from ablations.config.schema import ModelConfig
-from ablations.errors import RunFailed
+from ablations.config.schema import Config, ModelConfig
+from ablations.errors import RunFailed, UserError
 from ablations.records import Failure, Record
-from ablations.sweeps.planning import Plan
+from ablations.reports.search_trials import trials_of
+from ablations.sweeps.planning import Plan, trial_jobs
+from ablations.sweeps.sampling import examples
 from ablations.training.job import Job
 
-State = Literal["done", "running", "failed", "waiting"]
+State = Literal["done", "running", "failed", "pruned", "waiting"]
 
 
 def is_settled(job: Job, *, retry: bool) -> bool:
@@ -21,36 +25,95 @@ def is_settled(job: Job, *, retry: bool) -> bool:
 
 
 def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
+    """Of the grids."""
     return [job for job in plan.jobs if not is_settled(job, retry=retry)]
 
 
-def raise_failures(plan: Plan) -> None:
+def drawn_jobs(plan: Plan) -> list[Job]:
+    """The runs of the points that the searches have drawn; of a pruned one, only the first."""
+    jobs = []
+    for search in plan.searches:
+        for trial in trials_of(plan.study, search):
+            if trial.dropped != "invalid":
+                seeds = trial_jobs(plan, plan.sweeps[search.name], search, trial.point)
+                jobs += seeds[:1] if trial.dropped else seeds
+    return jobs
+
+
+def all_jobs(plan: Plan) -> list[Job]:
+    return list({job.id: job for job in (*plan.jobs, *drawn_jobs(plan))}.values())
+
+
+def all_configs(plan: Plan) -> list[Config]:
+    """Those of the grids, done or not, and a sample of what the searches may draw."""
+    return [*(job.config for job in plan.jobs), *_examples(plan)]
+
+
+def configs_to_train(plan: Plan, *, retry: bool) -> list[Config]:
+    """For a search, only base's corpus is sure to be needed."""
+    layers = {config.model.encoder_layer: config for config in _examples(plan)}
+    drawn = [
+        config.model_copy(update={"data": plan.base.config.data}) for config in layers.values()
+    ]
+    return [*(job.config for job in unfinished(plan, retry=retry)), *drawn]
+
+
+def _examples(plan: Plan) -> list[Config]:
+    sweeps = (plan.sweeps[search.name] for search in plan.searches)
+    return [config for sweep in sweeps for config in examples(sweep, plan.base.config)]
+
+
+def failure_lines(jobs: Iterable[Job]) -> list[str]:
     lines = []
-    for job in plan.jobs:
-        if isinstance(failure := job.outcome(), Failure):
+    for job in jobs:
+        if isinstance(failure := job.outcome(), Failure) and failure.kind != "pruned":
             way_out = "the same command tries it again"
             if failure.kind == "diverged":
                 way_out = "lower train.lr_scale, or try it again with --retry"
+            log = job.log if job.log.exists() else job.folder
             lines.append(
                 f"{job.name} {failure.kind} at step {failure.step}: {failure.cause}; "
-                f"see {job.log}; {way_out}"
+                f"see {log}; {way_out}"
             )
-    if lines:
+    return lines
+
+
+def raise_failures(plan: Plan) -> None:
+    if lines := failure_lines(all_jobs(plan)):
         raise RunFailed("\n  ".join([f"{len(lines)} run(s) failed:", *lines]))
 
 
-def describe(plan: Plan) -> list[dict[str, Any]]:
+def state_of(job: Job, outcome: Record | Failure | None) -> State:
+    if isinstance(outcome, Record):
+        return "done"
+    if job.is_locked() and (job.id == job.weights_id or job.folder.exists()):
+        return "running"
+    if outcome:
+        return "pruned" if outcome.kind == "pruned" else "failed"
+    return "waiting"
+
+
+def describe(jobs: Iterable[Job], *, count_parameters: bool = True) -> list[dict[str, Any]]:
     """Each run's id, variant, resolved config, parameter count and state."""
     runs = []
-    for job in plan.jobs:
+    for job in jobs:
         outcome = job.outcome()
-        state: State = "running" if job.is_locked() else "failed" if outcome else "waiting"
+        run: dict[str, Any] = {
+            "id": job.id,
+            "variant": job.variant,
+            "config": job.config.model_dump(mode="json"),
+        }
+        run |= {"params": None, "state": state_of(job, outcome)}
         if isinstance(outcome, Record):
-            state, params = "done", outcome.metrics["params"]
-        else:
-            params = _parameters(job.config.model, job.config.data.vocab_size)
-        run = {"id": job.id, "variant": job.variant, "config": job.config.model_dump()}
-        runs.append(run | {"params": params, "state": state})
+            run["params"] = outcome.metrics["params"]
+        elif count_parameters:
+            with suppress(UserError):  # a user's own layer, whose module is not here
+                run["params"] = _parameters(job.config.model, job.config.data.vocab_size)
+        if isinstance(outcome, Failure):
+            run |= {"step": outcome.step, "cause": outcome.cause, "log": str(job.log)}
+        elif outcome is None and (point := job.progress()):
+            run["step"] = point["step"]
+        runs.append(run)
     return runs
 
 

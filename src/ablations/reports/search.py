@@ -1,0 +1,119 @@
+"""A search's tables: its trials from best to worst, and how much each parameter mattered."""
+
+import warnings
+from collections import Counter
+from statistics import fmean, stdev
+from typing import Any
+
+import pandas as pd
+
+from ablations.config.identity import spell, variant_of
+from ablations.records import Failure, Record, Search, Study
+from ablations.reports.render import Table, cell
+from ablations.reports.search_trials import Standing, distributions, score_of, standing, trials_of
+
+SHOWN = 10
+_TOP_SHARE = 0.25
+
+
+def build(study: Study) -> dict[str, Table]:
+    """By the stems of their files."""
+    if not (searches := study.searches()):
+        return {}
+    base, tables = study.base(), {}
+    everything: dict[str, Record | Failure] = {**study.failures(), **study.records()}
+    current = base.fingerprint, base.recipe
+    outcomes = {i: o for i, o in everything.items() if (o.fingerprint, o.recipe) == current}
+    base_runs = [
+        record
+        for record in outcomes.values()
+        if isinstance(record, Record) and variant_of(record.config) == variant_of(base.config)
+    ]
+    for search in searches:
+        found = [standing(search, trial, outcomes.get) for trial in trials_of(study, search)]
+        subject = f'the search "{search.name}" in the study "{study.name}"'
+        subject += f", on {base.config.data.label()}"
+        tables[f"{search.name}-trials"] = _trials(search, found, base_runs, subject)
+        if importances := _importances(search, found, subject):
+            tables[f"{search.name}-importances"] = importances
+    return tables
+
+
+def _trials(search: Search, found: list[Standing], base_runs: list[Record], subject: str) -> Table:
+    sign, metric = -1 if search.maximize else 1, search.metric
+    found = sorted(found, key=lambda each: (each.score is None, sign * (each.score or 0)))
+    keys = [key for key, axis in search.axes.items() if len(axis.get("choices", "..")) > 1]
+    columns = ["trial", "state", *search.axes, "seeds", "score", "score_sd", "bleu", "ppl"]
+    frame = pd.DataFrame(
+        [_row(search, each) for each in found], columns=[*columns, "runs", "cause"]
+    )
+    # A repeated point is the same runs, and is listed once among the best.
+    best = list({tuple(each.trial.runs): None for each in found if each.score is not None})[:SHOWN]
+    firsts = {tuple(each.trial.runs): each for each in reversed(found) if each.score is not None}
+    rows = []
+    for each in (firsts[runs] for runs in best):
+        row = _row(search, each)
+        values = [_short(each.trial.point[key]) for key in keys]
+        score = cell("{:.4g}", row["score"]) + cell(" ± {:.2g}", row["score_sd"])
+        scores = [score, cell("{:.2f}", row["bleu"]), cell("{:.2f}", row["ppl"])]
+        rows.append([str(each.trial.number), *values, str(row["seeds"]), *scores])
+    counts = ", ".join(f"{n} {state}" for state, n in Counter(f.state for f in found).items())
+    notes = [
+        f"{len(found)} point(s) drawn{counts and ': '}{counts}. The CSV has them all.",
+        f"The score is {metric}, to be {'maximized' if search.maximize else 'minimized'}: mean ± "
+        "standard deviation over n seeds. The best of many tries is optimistic; confirm it on the "
+        "test set, or with new seeds.",
+    ]
+    if base_runs:
+        score = fmean(score_of(record, metric) for record in base_runs)
+        notes.append(f"Base scores {score:.4g} over {len(base_runs)} seed(s).")
+    header = ["trial", *keys, "n", "score", "BLEU", "PPL"]
+    linked = [key for key in keys if any(isinstance(f.trial.point[key], dict) for f in found)]
+    return Table(f"The best trials of {subject}", header, rows, frame, notes, words=linked)
+
+
+def _row(search: Search, each: Standing) -> dict[str, Any]:
+    trial, records = each.trial, each.records
+    row: dict[str, Any] = {
+        key: spell(v) if isinstance(v, dict | list) else v for key, v in trial.point.items()
+    }
+    row |= {"trial": trial.number, "state": each.state, "seeds": len(records), "score": each.score}
+    row |= {"runs": " ".join(trial.runs), "cause": trial.cause or None, "score_sd": None}
+    if each.score is not None:
+        row |= {name: fmean(r.metrics[f"dev_{name}"] for r in records) for name in ("bleu", "ppl")}
+        if len(records) > 1:
+            row["score_sd"] = stdev(score_of(record, search.metric) for record in records)
+    return row
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{key}={_short(each)}" for key, each in value.items()) or "base"
+    return f"{value:.4g}" if isinstance(value, float) else spell(value)
+
+
+def _importances(search: Search, found: list[Standing], subject: str) -> Table | None:
+    scored = [each for each in found if each.score is not None]
+    varied = [key for key in search.axes if len({each.trial.drawn[key] for each in scored}) > 1]
+    if not varied or len({each.score for each in scored}) < 2:
+        return None
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(direction="maximize" if search.maximize else "minimize")
+    space = distributions(search.axes)
+    study.add_trials(
+        optuna.trial.create_trial(params=each.trial.drawn, distributions=space, value=each.score)
+        for each in scored
+    )
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_TOP_SHARE)
+        shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=varied)
+    frame = pd.DataFrame(shares.items(), columns=["parameter", "importance"])
+    note = (
+        f"PED-ANOVA over {len(scored)} complete trials: how far the best quarter of them stands "
+        "out from the rest on each axis. The shares sum to 100%, and are rough below 30 trials."
+    )
+    rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
+    title = f"What mattered in {subject}"
+    return Table(title, list(frame.columns), rows, frame, [note], words=["parameter"])

@@ -1,0 +1,114 @@
+"""One point that a W&B agent hands out, and its place in the study."""
+
+import logging
+import os
+import re
+import signal
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rich.console import Console
+
+from ablations.config.identity import digest
+from ablations.config.yaml_files import parse_yaml
+from ablations.errors import UserError
+from ablations.records import Failure, Record, Trial
+from ablations.reports.search_trials import trials_of
+from ablations.sweeps.coordinator import carry_out
+from ablations.sweeps.files import Sweep, parse_sweep
+from ablations.sweeps.options import Options
+from ablations.sweeps.planning import Plan, grid_of, new_trial, search_of, seed_axis
+from ablations.tracking import remote
+from ablations.tracking.runs import Tracker
+from ablations.training.job import Job
+
+log = logging.getLogger(__name__)
+
+
+class _StoppedByAgent(KeyboardInterrupt):
+    pass
+
+
+def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: Options) -> None:
+    """Train the plan's one run. If it is done already, W&B gets a replay."""
+    trial, sweep = None, _sweep()
+    if sweep:
+        plan = replace(plan, jobs=[plan.jobs[0].model_copy(update={"sweeps": (sweep.name,)})])
+        try:
+            trial = _enrol(plan, sweep, point)
+        except UserError as error:  # another of its points is at fault, and its trial will say so
+            log.warning("this run will be listed apart from its sweep: %s", error)
+    (job,) = plan.jobs
+    if sweep and sweep.ladder and trial:
+        signal.signal(signal.SIGTERM, _raise_stopped)  # how an agent stops a run early
+    try:
+        trained = carry_out(plan, console, options)
+    except _StoppedByAgent:
+        if trial and not job.outcome():
+            cause = "W&B stopped it early"
+            plan.study.save_trial(trial.model_copy(update={"dropped": "pruned", "cause": cause}))
+            job.checkpoint.unlink(missing_ok=True)
+            job.fail("pruned", cause)
+        raise
+    if not trained and (outcome := job.outcome()):
+        _replay(job, outcome)
+
+
+def _raise_stopped(*_: object) -> None:
+    raise _StoppedByAgent
+
+
+def _sweep() -> Sweep | None:
+    sweep_id, text = os.environ["WANDB_SWEEP_ID"], remote.agents_sweep()
+    if text is None:
+        return None
+    source = f"the W&B sweep {sweep_id}"
+    try:
+        content = parse_yaml(text, source)
+        name = re.sub(r"[/\\]|^\.", "_", str(content.get("name") or sweep_id))[:100]
+        return parse_sweep(name, content, source)
+    except UserError as error:
+        log.warning("this run will be listed apart from its sweep: %s", error)
+        return None
+
+
+def _enrol(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | None:
+    """Store the sweep as `ablations sweep` would, so that the tables come out the same."""
+    study, seeds = plan.study, [] if seed_axis(sweep) else [plan.jobs[0].config.seed]
+    plan.save()
+    if not sweep.is_search:
+        with plan.lock():
+            study.extend_grid(grid_of(plan.base, sweep, seeds)[0])
+        return None
+    values = {each.key: _value_at(point, each.key) for each in sweep.parameters}
+    drawn = {each.key: each.locate(values[each.key]) for each in sweep.parameters}
+    with plan.lock():
+        # `--backend wandb` has stored the search, and trains each point's other seeds afterwards.
+        stored = (s for s in study.searches() if s.name == sweep.name)
+        same = (s for s in stored if s.version == search_of(plan.base, sweep, s.seeds).version)
+        search = next(same, search_of(plan.base, sweep, seeds))
+        number, key = len(trials_of(study, search)), digest(os.environ.get("WANDB_RUN_ID"))
+        trial = new_trial(plan, sweep, search, values, drawn, number, key)[0]
+        study.save_search(search)
+        study.save_trial(trial)
+    return trial
+
+
+def _value_at(point: Mapping[str, Any], key: str) -> Any:
+    """An agent passes nested parameters as nested objects, and dotted ones flat."""
+    for name, value in point.items():
+        if name == key:
+            return value
+        if key.startswith(f"{name}.") and isinstance(value, Mapping) and key not in point:
+            return _value_at(value, key.removeprefix(f"{name}."))
+    raise UserError(f'the trial\'s JSON lacks "{key}"')
+
+
+def _replay(job: Job, outcome: Record | Failure) -> None:
+    job.folder.mkdir(parents=True, exist_ok=True)
+    who = job.folder, job.study, job.variant, job.sweeps, job.id, job.config
+    tracker = Tracker(*who, replay=True)
+    for point in outcome.curve if isinstance(outcome, Record) else ():
+        tracker.log(point)
+    tracker.finish(outcome)

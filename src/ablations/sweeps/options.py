@@ -1,0 +1,45 @@
+"""How runs are carried out. None of this is in a run's id."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ablations.errors import UserError, suggest
+
+_CHOICES = {
+    "accelerator": ("auto", "cpu", "cuda", "gpu"),
+    "backend": ("optuna", "wandb"),
+    "executor": ("local", "slurm"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    jobs: int | None = None
+    devices: int | None = None
+    accelerator: str = "auto"
+    micro_tokens: int | None = None
+    retry: bool = False
+    fail_fast: bool = False
+    backend: str = "optuna"
+    storage: str | None = None
+    executor: str = "local"
+    slurm: Mapping[str, object] = field(default_factory=dict)
+    """Options of sbatch, by their long names."""
+    detach: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise UserError(f'unknown {name} "{value}"; {suggest(str(value), choices)}')
+        for name in ("jobs", "devices", "micro_tokens"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise UserError(f"{name} cannot be {value}; use 1 or more")
+        if self.executor != "slurm" and (given := [*self.slurm, *["detach"] * self.detach]):
+            raise UserError(
+                f'"{given[0]}" is a setting for Slurm; add --executor slurm, or drop it'
+            )
+        if self.backend == "wandb" and self.executor == "slurm":
+            raise UserError(
+                "W&B's agents run where they are started, so --backend wandb cannot use "
+                "--executor slurm; drop --backend, and the runs still log to W&B"
+            )

@@ -1,0 +1,192 @@
+"""Running a search: drawing its points, naming the runs that they need, and dropping bad ones."""
+
+import logging
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from ablations.errors import UserError
+from ablations.records import Failure, Record, Search, Trial
+from ablations.reports.search_trials import Standing, standing, trials_of
+from ablations.sweeps import sampling
+from ablations.sweeps.files import Sweep
+from ablations.sweeps.planning import Plan, new_trial, trial_jobs
+from ablations.sweeps.search_log import SearchLog
+from ablations.sweeps.states import is_settled
+from ablations.sweeps.storage import Storage
+from ablations.training.job import Job
+
+_MOST_IDLE_DRAWS = 200
+
+log = logging.getLogger(__name__)
+
+
+class SearchDriver:
+    """A trial is stored as it is drawn, and any command that sees it may carry it on."""
+
+    def __init__(
+        self, plan: Plan, sweep: Sweep, search: Search, storage: Storage, *, retry: bool
+    ) -> None:
+        self._plan, self._sweep, self._search = plan, sweep, search
+        self._storage, self._retry = storage, retry
+        self._known: dict[str, Standing] = {}
+        self._open: dict[str, list[Job]] = {}
+        self._reported: dict[str, int] = {}
+        self._idle_draws, self._may_draw = 0, True
+        self._log: SearchLog | None = None
+        self.trouble: str | None = None
+        """Why the search could not go on drawing."""
+        with self._guarded():
+            self._log = SearchLog(plan.study, search, storage)
+            self._catch_up()
+
+    def take_over(self, ended: Collection[str]) -> None:
+        """Open every stored trial that has work left."""
+        with self._guarded():
+            self._catch_up()
+        for trial in trials_of(self._plan.study, self._search):
+            if not trial.dropped and trial.key not in self._open:
+                self._known[trial.key] = self._standing(trial)
+                jobs = trial_jobs(self._plan, self._sweep, self._search, trial.point)
+                if self._needs(jobs, ended):
+                    self._open[trial.key] = jobs
+
+    def wanted(self, ended: Collection[str]) -> list[Job]:
+        """`ended` are the runs that this command has had its try at."""
+        return [job for jobs in self._open.values() for job in self._needs(jobs, ended)]
+
+    def draw(self) -> bool:
+        """Add a point, unless the search is over."""
+        with self._guarded():
+            while self._may_draw and self._log:
+                elsewhere, scores = self._catch_up(), [s.score for s in self._known.values()]
+                past = [
+                    sampling.Past(each.trial.drawn, each.score, each.state == "open")
+                    for each in self._known.values()
+                ]
+                past += [sampling.Past(trial.drawn, None, True) for trial in elsewhere]
+                drawn = (
+                    None if self._is_over(len(past), scores) else sampling.draw(self._sweep, past)
+                )
+                if drawn is None:
+                    self._may_draw = False
+                elif self._begin(drawn, len(past)):
+                    return True
+        return False
+
+    def review(self, running: Collection[str], ended: Collection[str]) -> list[str]:
+        """Close the trials that are over. Gives the runs of those that were just pruned."""
+        pruned = []
+        for key, jobs in list(self._open.items()):
+            trial = self._known[key].trial
+            if jobs[0].id in running and (cause := self._lags(trial, jobs[0])):
+                trial = trial.model_copy(update={"dropped": "pruned", "cause": cause})
+                self._plan.study.save_trial(trial)
+                pruned.append(jobs[0].id)
+            elif self._needs(jobs, ended):
+                continue
+            del self._open[key]
+            self._known[key] = self._standing(trial)
+            with self._guarded():
+                self._catch_up()
+        return pruned
+
+    def _needs(self, jobs: list[Job], ended: Collection[str]) -> list[Job]:
+        """Nothing once a seed has failed. Under early stopping, the first seed goes ahead."""
+        left = [job for job in jobs if not isinstance(job.outcome(), Record)]
+        if any(job.id in ended or is_settled(job, retry=self._retry) for job in left):
+            return []
+        return left[:1] if self._sweep.ladder and jobs[0] in left else left
+
+    def _is_over(self, drawn: int, scores: list[float | None]) -> bool:
+        cap, goal = self._sweep.run_cap, self._sweep.goal
+        if cap is None and self._idle_draws >= _MOST_IDLE_DRAWS:
+            log.warning('the search "%s" finds no new point, and ends', self._search.name)
+            return True
+        reached = any(score is not None and goal.is_reached(score) for score in scores)
+        return reached or (cap is not None and drawn >= cap)
+
+    def _begin(self, drawn: dict[str, object], number: int) -> bool:
+        assert self._log
+        key, point = uuid.uuid4().hex[:12], self._sweep.point(drawn)
+        trial, jobs = new_trial(self._plan, self._sweep, self._search, point, drawn, number, key)
+        if not self._log.claim(trial):
+            return False
+        repeats = any(each.trial.runs == trial.runs for each in self._known.values())
+        self._idle_draws = self._idle_draws + 1 if repeats else 0
+        twin = next((s.trial for s in self._known.values() if s.trial.runs == trial.runs), trial)
+        if twin.dropped == "pruned":  # the same runs would fall behind again
+            trial = trial.model_copy(update={"dropped": "pruned", "cause": twin.cause})
+        self._plan.study.save_trial(trial)
+        self._known[key] = self._standing(trial)
+        if trial.dropped == "invalid":
+            log.warning("a drawn point is left out: %s", trial.cause)
+        elif not trial.dropped:
+            self._open[key] = jobs
+        return True
+
+    def _lags(self, trial: Trial, job: Job) -> str | None:
+        ladder, watched = self._sweep.ladder, self._sweep.goal.watched
+        curve = self._curve(trial)
+        if not ladder or len(curve) == self._reported.get(trial.key, 0):
+            return None
+        self._reported[trial.key] = len(curve)
+        with self._guarded():
+            if self._log:
+                self._log.refresh()
+                self._log.enter(Standing(trial, "open", [], None), curve)
+                sign = -1 if watched.maximize else 1
+                curves = [curve, *self._log.other_curves(trial.key)]
+                own, *others = ([sign * value for value in each] for each in curves)
+                trained = job.progress().get("step") == job.config.train.steps
+                if not trained and ladder.should_stop(own, others):
+                    return f"its {watched.metric} fell behind, at {curve[-1]:.4g}"
+        return None
+
+    def _curve(self, trial: Trial) -> list[float]:
+        """The first seed's, each time that the watched metric was logged."""
+        if not self._sweep.ladder or not trial.runs:
+            return []
+        metric = self._sweep.goal.watched.metric
+        job = trial_jobs(self._plan, self._sweep, self._search, trial.point)[0]
+        record = job.outcome() if metric == "dev_ppl" else None
+        points = record.curve if isinstance(record, Record) else job.history()
+        return [point[metric] for point in points if metric in point]
+
+    def _catch_up(self) -> list[Trial]:
+        """Make Optuna's study and this disk agree. Gives the trials that other machines are at."""
+        if not self._log:
+            return []
+        self._log.refresh()
+        self._read_trials()
+        elsewhere = self._log.take_in(self._known)
+        if self._storage.is_shared:
+            self._read_trials()
+        for key, each in self._known.items():
+            if key not in self._open and not self._log.agrees_with(each):
+                self._log.enter(each, self._curve(each.trial))
+        self._log.refresh()
+        return self._log.take_in(self._known) if self._storage.is_shared else elsewhere
+
+    def _read_trials(self) -> None:
+        for trial in trials_of(self._plan.study, self._search):
+            if trial.key not in self._known or self._known[trial.key].state == "open":
+                self._known[trial.key] = self._standing(trial)
+
+    def _standing(self, trial: Trial) -> Standing:
+        def outcome(run_id: str) -> Record | Failure | None:
+            return self._plan.study.record(run_id) or self._plan.study.failure(run_id)
+
+        return standing(self._search, trial, outcome)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Without its storage a search draws no more, but its open trials are finished."""
+        try:
+            with self._storage.lock:
+                yield
+        except UserError:
+            raise
+        except Exception as error:
+            self._log, self.trouble = None, self._storage.explain(error)
+            log.warning('%s; the search "%s" draws no more', self.trouble, self._search.name)

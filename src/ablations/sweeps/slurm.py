@@ -1,0 +1,225 @@
+"""Running jobs on a Slurm cluster, through submitit.
+
+A job's name says which run it is, so the queue alone shows what has been submitted. Its state comes
+from squeue: submitit asks sacct, which many clusters lack.
+"""
+
+import logging
+import math
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ablations.config.identity import digest
+from ablations.errors import UserError, require, suggest
+from ablations.records import Record
+from ablations.sweeps.options import Options
+from ablations.sweeps.planning import Plan
+from ablations.training import batch_job
+from ablations.training.crew import ENVIRONMENT, TAKEN
+from ablations.training.job import Job
+from ablations.training.placement import Slot
+
+DEFAULT_MINUTES = 240
+_SEARCH_WIDTH = 8
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
+_OURS = ("job-name", "ntasks", "ntasks-per-node", "signal", "array", "output", "no-requeue")
+
+log = logging.getLogger(__name__)
+
+
+class SlurmExecutor:
+    def __init__(self, plan: Plan, options: Options) -> None:
+        """Whatever Slurm would refuse is refused here."""
+        require("submitit", "submitit", "--executor slurm")
+        if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
+            raise UserError("--executor slurm: sbatch is not on the PATH; run this on a login node")
+        self._plan, self._prefix = plan, f"ablations-{digest(str(plan.study.runs.resolve()), 6)}-"
+        self._slot, self._sbatch = _resources(options)
+        self.width = options.jobs or len(plan.jobs) + _SEARCH_WIDTH * bool(plan.searches)
+        self.place = f"Slurm ({self._slot.accelerator})"
+        self._jobs: dict[str, Job] = {}
+        self._unsent: list[Job] = []
+        self._queue = self._read_queue()
+        """Slurm's ids, by ours."""
+        self._pause, self._next_look = float(_SHORTEST_PAUSE), 0.0
+        if not self._queue:  # or a limit on queued jobs could keep us from attaching
+            _rehearse(self._sbatch)
+
+    @property
+    def running(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    def can_start(self, job: Job) -> bool:
+        return job.id in self._queue or not job.is_locked()
+
+    def start(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        self._unsent.append(job)
+
+    def stop(self, job: Job) -> None:
+        if job in self._unsent:
+            self._unsent.remove(job)
+        elif job.id in self._queue:
+            subprocess.run(["scancel", self._queue[job.id]], check=False)
+
+    def wait(self, seconds: float) -> list[tuple[Job, str]]:
+        if self._unsent:
+            self._submit()
+            return []
+        time.sleep(seconds)
+        if time.monotonic() < self._next_look:
+            return []
+        before = self._queue
+        try:
+            self._queue = self._read_queue()
+        except UserError as error:  # a busy controller; the jobs are still there
+            log.warning("%s", error)
+        gone = [self._jobs.pop(run_id) for run_id in self._jobs.keys() - self._queue.keys()]
+        self._pause = _SHORTEST_PAUSE if gone else min(_LONGEST_PAUSE, 1.1 * self._pause)
+        self._next_look = time.monotonic() + self._pause
+        return [(job, self._ending(job, before.get(job.id, ""))) for job in gone]
+
+    def close(self) -> None:
+        if ids := sorted(self._queue[run_id] for run_id in self._jobs.keys() & self._queue.keys()):
+            log.warning(
+                "%d job(s) stay with Slurm, and the same command attaches to them again. "
+                "To stop them: scancel %s",
+                len(ids),
+                " ".join(ids),
+            )
+
+    def _submit(self) -> None:
+        import submitit
+
+        with self._plan.lock():  # another command may be submitting the same runs
+            self._queue = self._read_queue()
+            while self._unsent:
+                job = self._unsent.pop(0)
+                if job.id in self._queue or job.is_locked() or isinstance(job.outcome(), Record):
+                    continue
+                job.begin()
+                executor = submitit.SlurmExecutor(
+                    job.folder / "slurm", python=f"{shlex.quote(sys.executable)} -P"
+                )
+                executor.update_parameters(**self._parameters(job))
+                arguments = job.model_dump_json(), self._slot.model_dump_json()
+                try:
+                    self._queue[job.id] = executor.submit(batch_job.serve, *arguments).job_id
+                except submitit.core.utils.FailedJobError as error:
+                    problem = " ".join(str(error).split())
+                    raise UserError(
+                        f"{problem}; if that is a limit on jobs, lower --jobs"
+                    ) from None
+        self._pause = _SHORTEST_PAUSE
+
+    def _parameters(self, job: Job) -> dict[str, Any]:
+        sbatch = dict(self._sbatch)
+        minutes, variables = sbatch.pop("time"), ENVIRONMENT | {"WANDB_ERROR_REPORTING": "false"}
+        return {
+            "job_name": self._prefix + job.id,
+            "time": minutes,
+            "nodes": sbatch.pop("nodes"),
+            "ntasks_per_node": 1,
+            "signal_delay_s": min(batch_job.NOTICE_SECONDS, 20 * minutes),
+            "stderr_to_stdout": True,
+            "wckey": None,
+            "setup": [f"export {name}={value}" for name, value in variables.items()],
+            # srun does not inherit the job's CPUs in every version of Slurm.
+            "srun_args": ["--kill-on-bad-exit", f"--cpus-per-task={sbatch['cpus-per-task']}"],
+            "additional_parameters": sbatch | {"requeue": True},
+        }
+
+    def _read_queue(self) -> dict[str, str]:
+        lines = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i %j")
+        jobs = (line.partition(" ") for line in lines.splitlines())
+        ours = ((name, slurm_id) for slurm_id, _, name in jobs if name.startswith(self._prefix))
+        return {name.removeprefix(self._prefix): slurm_id for name, slurm_id in ours}
+
+    def _ending(self, job: Job, slurm_id: str) -> str:
+        if job.outcome() or job.is_locked():
+            return TAKEN  # if it has not ended, another command has it
+        ending = "its Slurm job ended"
+        with suppress(UserError):  # Slurm forgets a job after some minutes
+            state = _ask("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", slurm_id)
+            ending += f" as {state.strip()}"
+        with suppress(FileNotFoundError):
+            attempt, _, cause = batch_job.ending_path(job).read_text().partition(" ")
+            ending += f": {cause}" * attempt.startswith(f"{slurm_id}.")
+        return ending
+
+
+def _resources(options: Options) -> tuple[Slot, dict[str, Any]]:
+    """What a run gets on each of its nodes, and the options of sbatch that ask for it."""
+    sbatch = {str(key).lstrip("-").replace("_", "-"): v for key, v in options.slurm.items()}
+    for key, value in sbatch.items():
+        if key in _OURS:
+            raise UserError(f"--slurm {key}: this is set for you; drop it")
+        if not re.fullmatch(r"[a-z][a-z-]+", key) or not str(value).isprintable():
+            raise UserError(f"--slurm {key}: expected an option of sbatch, such as account=lab")
+    if not str(sbatch.setdefault("nodes", 1)).isdigit() or not (nodes := int(str(sbatch["nodes"]))):
+        raise UserError(f"--nodes cannot be {sbatch['nodes']}; use 1 or more")
+    each, left_over = divmod(options.devices or nodes, nodes)
+    if left_over:
+        raise UserError(
+            f"--devices counts all of a run's devices, so {options.devices} cannot be shared "
+            f"among {nodes} nodes; use a multiple of {nodes}"
+        )
+    cuda = _has_gpus(sbatch) if options.accelerator == "auto" else options.accelerator != "cpu"
+    if cuda and not {"gres", "gpus", "gpus-per-node"} & sbatch.keys():
+        sbatch["gres"] = f"gpu:{each}"
+    sbatch.setdefault("cpus-per-task", each * (2 if cuda else 1))
+    sbatch |= {"nodes": nodes, "time": _minutes(str(sbatch.get("time", DEFAULT_MINUTES)))}
+    accelerator: Any = "cuda" if cuda else "cpu"
+    return Slot(accelerator=accelerator, devices=each, micro_tokens=options.micro_tokens), sbatch
+
+
+def _rehearse(sbatch: Mapping[str, object]) -> None:
+    flags = (f"--{key}" if value is True else f"--{key}={value}" for key, value in sbatch.items())
+    try:
+        _ask("sbatch", "--test-only", "--wrap=true", *flags)
+    except UserError as error:
+        # It also says this of nodes that are down, which a real job would wait for.
+        if "not available" not in str(error) or "error:" in str(error):
+            raise
+
+
+def _has_gpus(sbatch: Mapping[str, object]) -> bool:
+    """In the partition: the machine that submits seldom has any."""
+    lines = [line.split() for line in _ask("sinfo", "--noheader", "--format=%P %G").splitlines()]
+    if "partition" not in sbatch:
+        return any("gpu" in gres for name, gres in lines if name.endswith("*"))
+    chosen, known = str(sbatch["partition"]).split(","), {name.rstrip("*") for name, _ in lines}
+    for name in set(chosen) - known:
+        raise UserError(f'unknown partition "{name}"; {suggest(name, known)}')
+    return any("gpu" in gres for name, gres in lines if name.rstrip("*") in chosen)
+
+
+def _minutes(text: str) -> int:
+    """From Slurm's ways of writing a time."""
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (60, 1, 1 / 60) if match[1] or len(parts) == 3 else (1, 1 / 60)
+        total = 1440 * int(match[1] or 0) + sum(n * u for n, u in zip(parts, units, strict=False))
+        if total:
+            return math.ceil(total)
+    raise UserError(f'--time cannot be "{text}"; give minutes, H:MM:SS or D-H')
+
+
+def _ask(*command: str) -> str:
+    # A user's own defaults for squeue would hide jobs, which would then be submitted again.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        problem = " ".join(done.stderr.split())
+        raise UserError(
+            f"{command[0]} failed ({problem}); check the cluster, and the Slurm options"
+        )
+    return done.stdout

@@ -1,0 +1,177 @@
+"""`--backend wandb`: W&B's server hands out the points, to one agent a slot."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+import psutil
+from rich.console import Console
+
+from ablations.errors import UserError
+from ablations.files import write_text
+from ablations.records import Failure
+from ablations.reports.search_trials import trials_of
+from ablations.sweeps import agent, coordinator, preflight
+from ablations.sweeps.files import Sweep
+from ablations.sweeps.options import Options
+from ablations.sweeps.planning import Plan, seed_axis
+from ablations.sweeps.slots import SLOT_VARIABLE, choose_slots
+from ablations.sweeps.states import all_configs
+from ablations.sweeps.storage import Storage
+from ablations.tracking import remote, service
+from ablations.tracking.runs import logged_name
+from ablations.training.crew import kill_tree
+from ablations.training.placement import Slot
+from ablations.training.worker import STOP_SECONDS
+
+_KNOCK_EVERY_SECONDS = 5
+_FALLING_BACK = "W&B does not answer, and its sweeps cannot run offline; Optuna takes over"
+
+log = logging.getLogger(__name__)
+
+
+def carry_out(
+    plan: Plan, console: Console, options: Options, after_round: Callable[[], None] = lambda: None
+) -> None:
+    """What the agents leave, such as a base that no point lists, is trained afterwards."""
+    remote.require_login("--backend wandb")
+    slots = choose_slots(all_configs(plan), options)
+    Storage(plan, options.storage)
+    preflight.check(plan, retry=options.retry)
+    plan.save()
+    started = time.time()
+
+    def failed() -> set[str]:
+        paths = plan.study.results.glob("failures/[!.]*.json")
+        fresh = (plan.study.failure(p.stem) for p in paths if p.stat().st_mtime >= started)
+        return {each.id for each in fresh if isinstance(each, Failure) and each.kind != "pruned"}
+
+    def giving_up() -> bool:
+        return options.fail_fast and bool(failed())
+
+    try:
+        for sweep in plan.sweeps.values():
+            if (content := for_wandb(plan, sweep, options)).get("run_cap") == 0:
+                continue
+            if not service.answers():
+                raise TimeoutError
+            path = remote.create_sweep(content)
+            with closing(_Agents(plan, path, slots)) as agents:
+                if not agents.wait(giving_up):
+                    raise TimeoutError
+            if giving_up():
+                return
+            try:  # agents on other machines may have joined in
+                remote.pull(path.rpartition("/")[0], plan.study.name)
+            except UserError as error:
+                log.warning("%s", error)
+    except TimeoutError:
+        log.warning(_FALLING_BACK)
+    coordinator.carry_out(plan, console, options, after_round, tried=failed())
+
+
+def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
+    """The sweep's file, with our command, and with seeds for a grid."""
+    content = json.loads(json.dumps(sweep.content, default=str))
+    command = ["ablations", "trial", *["--retry"] * options.retry, "${args_json}"]
+    content |= {"name": sweep.name, "command": command}
+    for search in (search for search in plan.searches if search.name == sweep.name):
+        # As an axis, the seed would be tuned too. So agents train the first, and we the others.
+        goal = {
+            "name": logged_name(search.metric),
+            "goal": "maximize" if search.maximize else "minimize",
+        }
+        content["metric"] = (content.get("metric") or {}) | goal
+        if search.run_cap:
+            content["run_cap"] = max(0, search.run_cap - len(trials_of(plan.study, search)))
+    for grid in (grid for grid in plan.grids if grid.name == sweep.name):
+        if content.pop("run_cap", None):  # it counts points, where W&B would count runs
+            points = [{change.key: change.value for change in point} for point in sweep.points]
+            content["parameters"] = {"point": {"values": json.loads(json.dumps(points))}}
+        if not seed_axis(sweep):
+            content["parameters"]["seed"] = {"values": grid.seeds}
+    return content
+
+
+class _Agents:
+    def __init__(self, plan: Plan, path: str, slots: list[Slot]) -> None:
+        base = plan.study.runs / "base.yaml"
+        write_text(base, plan.base.config.model_dump_json(indent=1))
+        environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
+            "ABLATIONS_CONFIG": str(base),
+            "ABLATIONS_STUDY": plan.study.name,
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+            "WANDB_DIR": str(plan.study.runs.resolve()),
+            # A few runs that diverge would otherwise make an agent give up on the rest.
+            "WANDB_AGENT_DISABLE_FLAPPING": "true",
+            "WANDB_AGENT_MAX_INITIAL_FAILURES": "1000",
+        }
+        self._trials: set[psutil.Process] = set()
+        self._agents = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", agent.__name__, path],
+                stdin=subprocess.PIPE,
+                stdout=sys.__stderr__,
+                env=environment | {SLOT_VARIABLE: slot.model_dump_json()},
+                start_new_session=True,  # Ctrl-C goes to the coordinator alone
+            )
+            for slot in slots
+        ]
+
+    def wait(self, giving_up: Callable[[], bool]) -> bool:
+        """False if W&B went away. The runs in progress are then finished, and no others begun."""
+        next_knock, answers = time.monotonic() + _KNOCK_EVERY_SECONDS, True
+        while self._is_busy() and not giving_up():
+            time.sleep(0.5)
+            if answers and time.monotonic() > next_knock:
+                answers = service.answers() or service.answers()
+                next_knock = time.monotonic() + _KNOCK_EVERY_SECONDS
+                if not answers:
+                    self._dismiss()
+        return answers
+
+    def close(self) -> None:
+        self._dismiss()
+        try:
+            for trial in self._trials:
+                with suppress(psutil.Error):
+                    trial.send_signal(signal.SIGINT)
+            deadline = time.monotonic() + STOP_SECONDS + 1
+            while self._is_busy() and time.monotonic() < deadline:
+                time.sleep(0.1)
+        finally:
+            for trial in self._trials:
+                kill_tree(trial.pid)
+
+    def _dismiss(self) -> None:
+        """End the agents and their helpers, but not their runs."""
+        for process in self._agents:
+            if process.poll() is None:
+                process.send_signal(signal.SIGSTOP)  # so that it starts nothing more
+                self._trials.update(agent.trials_of(process.pid))
+                for helper in set(psutil.Process(process.pid).children()) - self._trials:
+                    kill_tree(helper.pid)
+                process.kill()
+            process.wait()
+            if process.stdin:
+                process.stdin.close()
+
+    def _is_busy(self) -> bool:
+        agents = [process for process in self._agents if process.poll() is None]
+        self._trials.update(trial for process in agents for trial in agent.trials_of(process.pid))
+        self._trials = set(filter(_is_alive, self._trials))
+        return bool(agents or self._trials)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,198 @@
+"""The coordinator's handling of searches. Made-up runs take the place of training."""
+
+import io
+from pathlib import Path
+
+import optuna
+import pytest
+from commands import write_tiny
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from rich.console import Console
+from studies import add_record, planned
+
+from ablations import RunFailed, UserError, table3
+from ablations.records import Study
+from ablations.reports import search
+from ablations.sweeps import coordinator
+from ablations.sweeps.options import Options
+from ablations.sweeps.states import describe, raise_failures
+from ablations.sweeps.stored_runs import stored_jobs
+
+METRIC = "metric: {name: dev/bleu, goal: maximize}"
+DROPOUT = "{model.dropout: {min: 0.0, max: 0.9}, train.warmup: {min: 1, max: 50}}"
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+class MadeUp:
+    """An executor whose runs take four turns, and are the worse the more dropout they have."""
+
+    width, place = 2, "paper"
+
+    def __init__(self, plan, interrupt_after=None):
+        self.plan, self.turns, self.started, self.interrupt_after = plan, {}, [], interrupt_after
+
+    running = property(lambda self: list(self.turns))
+
+    def can_start(self, job):
+        return True
+
+    def start(self, job):
+        if len(self.started) == self.interrupt_after:
+            raise KeyboardInterrupt
+        job.begin()
+        self.turns[job] = 0
+        self.started.append(job)
+
+    def stop(self, job):
+        self.turns[job] = None
+
+    def wait(self, seconds):
+        ended = []
+        for job, turn in list(self.turns.items()):
+            dropout = job.config.model.dropout
+            if turn is not None and turn < 3:
+                self.turns[job] += 1
+                job.save_progress(
+                    {"step": turn + 1, "train_loss": 1, "dev_ppl": 9 + dropout - turn}
+                )
+                continue
+            if job.config.train.lr_scale > 100:
+                job.fail("diverged", "too hot")
+            elif turn:
+                add_record(self.plan, job, 0.95 - dropout, curve=job.history())
+            ended.append((job, "it was told to stop"))
+            del self.turns[job]
+        return ended
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    def run(*names, seeds=2, interrupt_after=None, **options):
+        plan = planned(*names or ["mine"], config="tiny", seeds=seeds)
+        executor = MadeUp(plan, interrupt_after)
+        monkeypatch.setattr(coordinator, "LocalExecutor", lambda _: executor)
+        coordinator.carry_out(plan, Console(file=io.StringIO()), Options(**options))
+        raise_failures(plan)
+        return executor.started
+
+    return run
+
+
+def trials():
+    return search.build(Study("tiny"))["mine-trials"].frame
+
+
+def logged():
+    storage = JournalStorage(JournalFileBackend("runs/tiny/optuna.journal"))
+    return optuna.load_study(study_name=None, storage=storage).trials
+
+
+def test_the_cap_counts_points_and_a_search_carries_on_where_it_stopped(sweep):
+    write_tiny(DROPOUT, f"method: bayes\nrun_cap: 12\n{METRIC}")
+    with pytest.raises(KeyboardInterrupt):
+        sweep(interrupt_after=7)
+    assert "waiting" in {r["state"] for r in describe(stored_jobs(Study("tiny")))}
+    sweep()
+    assert sweep() == []
+    found, records = trials(), Study("tiny").records()
+    assert (sorted(found.trial), len(records)) == (list(range(12)), 24)
+    best = [records[run_id].metrics["dev_bleu"] for run_id in found.runs[0].split()]
+    assert found.score[0] == found.score.max() == pytest.approx(sum(best) / 2)
+    assert sorted(trial.value for trial in logged()) == sorted(found.score)
+    assert search.build(Study("tiny"))["mine-importances"].rows[0][0] == "model.dropout"
+    assert table3("tiny").variant.tolist() == ["base"]
+    write_tiny(DROPOUT, f"method: bayes\nrun_cap: 13\n{METRIC}")
+    Path("runs/tiny/optuna.journal").unlink()
+    assert len(sweep()) == 2
+    assert [trial.state.name for trial in logged()] == ["COMPLETE"] * 13
+
+
+def test_a_random_search_repeats_and_more_seeds_reuse_its_runs(sweep):
+    write_tiny(DROPOUT, "method: random\nrun_cap: 3")
+    first, second = sweep(seeds=1), sweep(seeds=2)
+    assert [job.config.with_seed(2) for job in first] == [job.config for job in second]
+
+
+def test_repeated_and_invalid_points_count_but_train_nothing(sweep):
+    write_tiny("{model.heads: {min: 1, max: 4}}", "method: random\nrun_cap: 20")
+    assert sorted(job.config.model.heads for job in sweep(seeds=1)) == [1, 2, 4]
+    assert (trials().state == "invalid").tolist() == (trials()["model.heads"] == 3).tolist()
+    assert len(trials()) == 20
+    assert len(search.build(Study("tiny"))["mine-trials"].rows) == 3
+
+
+@pytest.mark.parametrize("method", ["random", "grid"])
+def test_hyperband_stops_points_that_lag_before_their_other_seeds(sweep, method):
+    spec = "{model.dropout: {values: [0.1, 0.5, 0.0, 0.6, 0.7, 0.8]}}"
+    stopping = "early_terminate: {type: hyperband, min_iter: 1}"
+    write_tiny(spec, f"method: {method}\nrun_cap: 12\n{METRIC}\n{stopping}")
+    started, found = sweep(), trials()
+    pruned, complete = (found[found.state == state] for state in ("pruned", "complete"))
+    assert len(pruned) + len(complete) == len(found) == (12 if method == "random" else 6)
+    assert len(pruned) >= 3
+    assert found["model.dropout"].min() in complete["model.dropout"].tolist()
+    assert not {runs.split()[1] for runs in pruned.runs} & {job.id for job in started}
+    assert {failure.kind for failure in Study("tiny").failures().values()} == {"pruned"}
+    assert sum(trial.state.name == "PRUNED" for trial in logged()) == len(pruned)
+    assert sweep() == []
+
+
+def test_a_run_that_a_grid_wants_is_never_pruned(sweep):
+    stopping = "early_terminate: {type: hyperband, min_iter: 1}"
+    write_tiny("{model.dropout: {values: [0.0, 0.2]}}", f"method: grid\n{METRIC}\n{stopping}")
+    sweep(seeds=1)
+    assert [failure.config.model.dropout for failure in Study("tiny").failures().values()] == [0.2]
+    sweep("mine", "dropout", seeds=1)
+    assert table3("tiny").seeds.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("method", ["random", "grid"])
+def test_nothing_starts_once_the_target_is_reached(sweep, method):
+    spec = "{model.dropout: {distribution: q_uniform, min: 0, max: 0.5, q: 0.01}}"
+    write_tiny(spec, f"method: {method}\n{METRIC[:-1]}, target: 30}}")
+    assert len(sweep(seeds=1)) == 2
+    assert sweep(seeds=1) == []
+
+
+def test_a_search_without_a_cap_ends_when_it_finds_nothing_new(sweep, monkeypatch):
+    monkeypatch.setattr("ablations.sweeps.search_driver._MOST_IDLE_DRAWS", 10)
+    write_tiny("{model.heads: {values: [1, 2]}}", "method: random")
+    assert len(sweep(seeds=1)) == 2
+
+
+@pytest.mark.parametrize("fail_fast", [False, True])
+def test_after_a_failure_the_others_go_on_unless_told_not_to(sweep, fail_fast):
+    write_tiny("{train.lr_scale: {values: [1000, 1, 2, 3]}}")
+    with pytest.raises(RunFailed, match="diverged at step 3: too hot"):
+        sweep(seeds=1, fail_fast=fail_fast)
+    assert len(Study("tiny").records()) == (1 if fail_fast else 4)
+
+
+def test_machines_with_one_database_share_a_search_and_each_ends_with_all_of_it(
+    sweep, workdir, monkeypatch
+):
+    storage, started = f"sqlite:///{workdir}/shared.db", []
+    for machine, interrupt_after in (("a", 3), ("b", None), ("a", None), ("b", None)):
+        write_tiny(DROPOUT, f"method: bayes\nrun_cap: 6\n{METRIC}", workdir / machine)
+        monkeypatch.chdir(workdir / machine)
+        try:
+            started += sweep(seeds=1, storage=storage, interrupt_after=interrupt_after)
+        except KeyboardInterrupt:
+            continue
+    assert len(started) == len({job.id for job in started}) == 4  # and two before the stop
+    on_b = trials()
+    monkeypatch.chdir(workdir / "a")
+    assert trials().equals(on_b)
+    assert on_b.state.tolist() == ["complete"] * 6
+
+
+def test_a_storage_that_does_not_work_is_refused_without_its_password(sweep):
+    write_tiny()
+    with pytest.raises(UserError, match=r"--storage nosuchdb://me:\*\*\*@localhost/x") as caught:
+        sweep(storage="nosuchdb://me:secret@localhost/x")
+    assert "secret" not in str(caught.value)
+    assert not Path("results").exists()

@@ -1,0 +1,35 @@
+import pytest
+
+from ablations import UserError, load_config
+from ablations.sweeps.options import Options
+from ablations.sweeps.slots import share_out
+from ablations.training.placement import working_bytes
+
+CARDS = dict.fromkeys(["1", "3", "4", "GPU-a", "7"], 80 * 2**30)
+
+
+def slots(config, gpus=CARDS, memory=2**40, **options):
+    return share_out([load_config(config)] * 30, Options(**options), 32, memory, gpus)
+
+
+def test_runs_on_several_gpus_get_disjoint_ones_out_of_those_allowed():
+    assert [slot.gpus for slot in slots("toy", devices=2)] == ["1,3", "4,GPU-a"]
+    assert [slot.gpus for slot in slots("paper")] == list(CARDS)
+    for options in ({"devices": 6}, {"devices": 2, "jobs": 3}):
+        with pytest.raises(UserError, match="need 6, but 5 can be used"):
+            slots("toy", **options)
+
+
+def test_small_runs_share_a_card_only_once_each_card_has_one():
+    assert [slot.gpus for slot in slots("toy")] == list(CARDS) * 4
+
+
+def test_ranks_on_a_cpu_share_its_cores():
+    assert [(s.devices, s.threads) for s in slots("toy", {}, devices=4, jobs=2)] == [(4, 4)] * 2
+
+
+def test_a_batch_too_large_for_a_laptop_is_taken_in_passes():
+    (slot,), paper = slots("paper", {}, memory=8 * 2**30), load_config("paper")
+    tokens = slot.first_micro_tokens(paper, 1)
+    assert working_bytes(paper, tokens) < slot.memory < working_bytes(paper, 2 * tokens)
+    assert slot.first_micro_tokens(load_config("multi30k"), 1) is None
