@@ -1,0 +1,128 @@
+"""A real Slurm and a real PostgreSQL."""
+
+import json
+import os
+from pathlib import Path
+
+import optuna
+import pytest
+import services
+from commands import finish, run, start, step_reached, until, weights, write_tiny
+from services import ask
+
+from ablations.records import Study
+
+SWEEP = ["sweep", "mine", "--config=tiny", "--seeds=1"]
+ON_SLURM = [*SWEEP, "--executor=slurm", "--study=s"]
+LONG = ["train.steps=1000", "train.eval_every=500", "train.batch_tokens=50"]
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
+on_slurm = pytest.mark.xdist_group("slurm")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with services.slurm():
+        yield
+
+
+@pytest.fixture
+def slurm(cluster):
+    write_tiny()
+    yield
+    services.cancel_all()
+
+
+def queue(fields="%i"):
+    return ask("squeue", "--noheader", f"--format={fields}").splitlines()
+
+
+def stops():
+    return sum(log.read_text().count("stopped and saved") for log in Path().glob("runs/s/*/log"))
+
+
+@on_slurm
+def test_a_job_outlives_its_coordinator_a_time_limit_and_pre_emption(slurm):
+    run(
+        *SWEEP,
+        *LONG,
+        "--study=whole",
+        "--accelerator=cpu",
+        env=os.environ | {"LOKY_MAX_CPU_COUNT": "1"},
+    )
+    sweep = start(*ON_SLURM, *LONG, "--time=1:30:00", "--partition=main", "--slurm=comment=a b")
+    until(step_reached, sweep)
+    ((job, minutes, comment),) = (line.split("|") for line in queue("%i|%l|%k"))
+    assert (minutes, comment) == ("1:30:00", "a b")
+    sweep.terminate()
+    assert f"scancel {job}" in finish(sweep, 130)[1]
+
+    ask("scancel", "--signal=USR2", job)  # the notice that Slurm gives before a time limit
+    until(lambda: queue("%T") == ["PENDING"])
+    assert stops() == 1
+    attached, reached = [start(*ON_SLURM, *LONG) for _ in "ab"], step_reached()
+    until(lambda: step_reached() > reached + 50, attached[0])
+    urgent = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
+    assert ask("sbatch", *urgent, "--wrap=true")
+    for each in attached:
+        finish(each)
+    assert stops() == 2
+    assert [path.name for path in Path().glob("runs/s/*/slurm/[0-9]*.sh")] == [
+        f"{job}_submission.sh"
+    ]
+    assert weights("s") == weights("whole")
+
+
+@on_slurm
+def test_a_run_spans_nodes_and_a_cancelled_job_is_named(slurm):
+    run(*ON_SLURM, "--nodes=2", "--devices=4")
+    (record,) = Study("s").records().values()
+    assert record.provenance["devices"] == 4
+    write_tiny("{train.steps: {value: 1000000}}")
+    sweep = start(*ON_SLURM)
+    until(lambda: step_reached() > 40, sweep)
+    ask("scancel", *queue())
+    assert "its Slurm job ended as CANCELLED" in finish(sweep, 1)[1]
+    assert (queue(), stops()) == ([], 1)
+
+
+@on_slurm
+def test_a_gpu_partition_is_asked_for_gpus_once_however_often_the_command_is_given(slurm):
+    for _ in range(2):
+        out, _ = run(*ON_SLURM, "--partition=gpu", "--devices=2", "--detach", "--json")
+        assert [each["state"] for each in json.loads(out)["runs"]] == ["waiting"]
+        (asked,) = queue("%P %b %C")
+        assert asked.replace("gres:", "").replace("gres/", "") == "gpu gpu:2 4"
+
+
+@on_slurm
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--partition=mian", 'unknown partition "mian"; did you mean "main"?'),
+        ("--time=4h", '--time cannot be "4h"'),
+        ("--devices=64", "sbatch failed"),
+        ("--slurm=acount=lab", "unrecognized option"),
+    ],
+)
+def test_what_slurm_would_refuse_is_refused_at_once(slurm, option, message):
+    assert message in run(*ON_SLURM, option, status=2)[1]
+    assert not Path("results").exists()
+
+
+def test_machines_that_start_together_share_one_search_through_postgresql(workdir):
+    search = "method: bayes\nrun_cap: 6\nmetric: {name: dev/ppl}"
+    machines = [workdir / name for name in "abc"]
+    for machine in machines:
+        write_tiny("{train.lr_scale: {min: 0.1, max: 0.6}}", search, machine)
+    with services.postgres() as url:
+        command = [*SWEEP, f"--storage={url}", "--jobs=1", "--accelerator=cpu"]
+        for process in [start(*command, cwd=machine) for machine in machines]:
+            finish(process)
+        for machine in machines:  # for what was still running elsewhere
+            run(*command, cwd=machine)
+        trials = optuna.load_study(study_name=None, storage=url).get_trials()
+    rates = {trial.params["train.lr_scale"] for trial in trials if trial.state.name == "COMPLETE"}
+    assert len(rates) == len(list(workdir.glob("*/runs/tiny/*/weights.ckpt"))) == 6
+    tables = {(machine / "results/tiny/mine-trials.csv").read_text() for machine in machines}
+    assert [table.count(",complete,") for table in tables] == [6]
