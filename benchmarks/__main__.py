@@ -7,7 +7,16 @@ import torch
 
 from ablations import UserError
 from ablations.training.hardware import Hardware
-from benchmarks import cpu_decoding, cpu_training, gpu, precision, profiles, whole_runs
+from benchmarks import (
+    cpu_decoding,
+    cpu_training,
+    gpu,
+    large_corpus,
+    precision,
+    profiles,
+    restricted,
+    whole_runs,
+)
 from benchmarks.measuring import show
 
 ON_CPU = {
@@ -20,6 +29,8 @@ ON_CPU = {
     "toy-sweep": whole_runs.toy_sweep,
     "quick-sweep": whole_runs.quick_sweep,
     "precision": precision.compare,
+    "restricted": restricted.restricted,
+    "large-corpus": large_corpus.prepare_large,
     "profile": profiles.profile,
 }
 ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing}

@@ -2,11 +2,25 @@
 # Every key is listed here, at its default.
 seed: 1
 data:
-  corpus: wmt14           # or multi30k, toy
+  corpus: wmt14           # or multi30k, toy; null beside your own files
+  train: null             # two aligned files, [a.en, a.de], or one file of pairs, or a list of those
+  dev: null               # likewise; null is the corpus's own, or else is held out of train
+  test: true              # also score the test set as a run ends; or its files
   source: en
   target: de
+  columns: null           # this and the next four say how to read your files; null finds out
+  header: null
+  delimiter: null
+  quoted: null
+  encoding: null
+  dev_size: null          # pairs to hold out; null is 1,000, or a tenth of a small corpus
+  tokenizer: null         # sacreBLEU's; null goes by the target language
   vocab_size: 37000       # joint BPE pieces
-  test: true              # also score the corpus's test set as a run ends
+  subwords: null          # an existing SentencePiece model, which decides vocab_size
+  max_length: 256         # training pairs with a side of more pieces are dropped
+  max_ratio: null         # and those with one side over this many times the other
+  train_fraction: 1.0     # a seeded share of the training pairs, for pilots
+  concat: 1               # joins this many pairs into one
 model:
   layers: 6               # N
   d_model: 512
@@ -15,11 +29,20 @@ model:
   d_k: null               # null: d_model / heads
   d_v: null
   dropout: 0.1
-  positions: sinusoidal   # or learned, none
+  attention_dropout: 0.0  # on the attention weights
+  positions: sinusoidal   # or learned, rotary, none
   window: null            # r; null is unrestricted
+  window_in: both         # or encoder, decoder
   norm: post              # or pre
   output_gain: 1.0        # scales the Xavier start of each sub-layer's last projection
-  encoder_layer: attention
+  encoder_layer: attention  # or lstm, gru, one of those named below, or module:Class
+  kernel: 3               # conv, conv_dilated
+  rank: 8                 # linformer
+  chunk: 4                # reformer
+  hashes: 2               # reformer
+  span: 5                 # longformer
+  global_tokens: 1        # longformer
+  stride: null            # sparse; null is the root of a sentence's length
 train:
   steps: 100000
   batch_tokens: 25000     # real target tokens a step

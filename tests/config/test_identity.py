@@ -30,8 +30,16 @@ def test_spelling_is_not_part_of_an_id():
 def test_every_setting_is_part_of_an_id():
     others = {"data.corpus": "toy", "model.positions": "none", "model.norm": "pre"}
     others |= {"train.precision": "fp32", "model.window": 3}
-    others |= {"train.clip_norm": 1, "train.weight_decay": 0.1}
+    others |= {"train.clip_norm": 1, "train.weight_decay": 0.1, "model.attention_dropout": 0.1}
+    others |= {"data.max_ratio": 2, "data.train_fraction": 0.5}
+    others |= {"data.tokenizer": "char", "data.dev_size": 9}
     fixed = {"data.source", "data.target", "data.test", "model.encoder_layer"}
+    # These count only with their layer, or with a user's files; each has tests beside those.
+    for section, names in (
+        ("model", "window_in kernel rank chunk hashes span global_tokens stride"),
+        ("data", "train dev subwords columns header delimiter quoted encoding"),
+    ):
+        fixed |= {f"{section}.{name}" for name in names.split()}
     changes = [{key: others.get(key, "x2")} for key in DEFAULTS.keys() - fixed]
     changes += [{}, {"data.source": "de", "data.target": "en"}]
     assert len({id_of("quick", change) for change in changes}) == len(changes)
