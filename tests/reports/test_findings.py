@@ -27,7 +27,7 @@ def found(*sweeps, bleu=None, loss=None, seed_sd=0.02, **options):
 def test_a_finding_follows_its_rows_verdict(delta, expected):
     table = found("heads", bleu={"heads=1": delta, "heads=32": -3})
     assert table.finding.tolist() == [expected, "holds", *["not run"] * 5]
-    assert table.evidence[3] == "ablations sweep d_k"
+    assert table.evidence[3] == "sweep d_k to find out"
 
 
 def test_two_seeds_settle_nothing():

@@ -9,13 +9,19 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 from sacrebleu.metrics import BLEU
-from studies import add_lifelike, full_study, planned
+from studies import add_lifelike, add_record, full_study, planned
 
-from ablations import UserError
+from ablations import UserError, measurements
 from ablations.cli import output
-from ablations.reports import figures, outputs, plots
+from ablations.complexity.measuring import Sizes, counts_of, paths_of
+from ablations.complexity.subjects import LAYERS
+from ablations.config.changes import parse_overrides
+from ablations.measurements import Machine, Measurements, Timing
+from ablations.records import Search, Trial
+from ablations.reports import figures, outputs, plots, table1
 from ablations.reports.plots import lengths
 from ablations.reports.results import tabulate
+from ablations.sweeps import requests
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -155,3 +161,44 @@ def test_test_scores_are_shown_only_on_request(capsys):
     assert secret in (plan.study.results / "report-test.html").read_text()
     with pytest.raises(UserError, match='unknown split "tset"; did you mean "test"'):
         output.rebuild("s", "tset", 0.5)
+
+
+def test_a_study_that_holds_only_a_search_shows_that(capsys):
+    plan = requests.one_run("toy", parse_overrides(["model.d_ff=7"]), None)
+    plan.save()
+    add_record(plan, plan.jobs[0])
+    axes, point = {"model.d_ff": {"choices": [7, 9]}}, {"model.d_ff": 7}
+    goal = {"metric": "dev_bleu", "maximize": True, "seeds": [1], "run_cap": 1}
+    plan.study.save_search(Search(name="s", method="random", version="", axes=axes, **goal))
+    runs = [plan.jobs[0].id]
+    plan.study.save_trial(Trial(search="s", key="k", number=0, point=point, drawn=point, runs=runs))
+    output.rebuild(None, "dev", 0.5)
+    for text in (capsys.readouterr().out, outputs.report_path(plan.study).read_text()):
+        assert "The best trials" in text
+        assert "Table 3 of" not in text
+    assert (plan.study.results / "s-trials.csv").exists()
+
+
+@pytest.mark.slow
+def test_table_1_is_rebuilt_without_a_study_and_goes_into_each_report(capsys):
+    sizes = Sizes(d=16, counted_n=(64, 128), counted_d=(16, 32), path_n=(16, 32))
+    found = Measurements(
+        machine=Machine(name="abacus", threads=1, memory_bytes=10**9, torch="2"),
+        finished="",
+        heads=4,
+        counts=[count for layer in LAYERS for count in counts_of(layer, sizes)],
+        paths=[path for layer in LAYERS for path in paths_of(layer, sizes)],
+        timings=[
+            Timing(layer=layer, series="n", n=64, d=16, cost=None) for layer in (*LAYERS, "scores")
+        ],
+    )
+    measurements.save(table1.folder_of(None), found)
+    path = table1.folder_of(None) / "table1.md"
+    output.rebuild(None, "dev", 0.5)
+    assert all("O(n²·d)" in text for text in (path.read_text(), capsys.readouterr().out))
+    plan = planned("positions")
+    plan.save()
+    output.rebuild("toy", "dev", 0.5)
+    page = outputs.report_path(plan.study).read_text()
+    assert "O(n²·d)" in page
+    assert page.count("<img") == len(list(path.parent.glob("plots/*.png"))) > 0

@@ -12,6 +12,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna
+from filelock import FileLock
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
@@ -112,7 +113,8 @@ def _optuna_boards(studies: list[Study], url: str | None) -> dict[str, WSGIAppli
         journal = study.runs / "optuna.journal"
         try:
             journal.stat()
-            storage = JournalStorage(JournalFileBackend(str(journal)))
+            lock: Any = FileLock(f"{journal}.flock")  # as a sweep's; the dashboard can add notes
+            storage = JournalStorage(JournalFileBackend(str(journal), lock))
             boards[study.name] = optuna_dashboard.wsgi(storage)
         except (FileNotFoundError, ValueError, KeyError):
             log.warning("%s is absent or damaged; repeat a sweep to make it again", journal)

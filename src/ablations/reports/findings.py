@@ -100,7 +100,7 @@ def findings(results: Results) -> Table:
         "round. A finding is about this study's model, data and training length, not the paper's."
     )
     header = ["", "the paper's conclusion", "finding", "evidence"]
-    title = f'Findings of "{results.study.name}" ({results.where})'
+    title = f'Findings of "{results.study.name}": {results.where}'
     table = Table(title, header, rows, frame, [f"{correlation}.", rule], header)
     table = replace(table, warnings=results.data_warnings(), groups=[row[0] for row in rows])
     tried = [row for row in rows if row[2] != NOT_RUN]
@@ -155,8 +155,8 @@ def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -
         if each.line["seeds"] and each.line["paper_bleu"] is None
     ]
     if unlike:
-        return NOT_COMPARABLE, f"no row of the paper's is to its base as ours: {', '.join(unlike)}"
-    return NOT_RUN, f"ablations sweep {' '.join(map(cells.short_key, keys))}"
+        return NOT_COMPARABLE, f"{', '.join(unlike)}: another base or step than the paper's"
+    return NOT_RUN, f"sweep {', '.join(map(cells.short_key, keys))} to find out"
 
 
 def _agrees(line: Line, expected: str, margin: float) -> bool | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ablations.files import write_text
 from ablations.records import Study
-from ablations.reports import page, plots, table1
+from ablations.reports import page, plots, search, table1
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.findings import findings
 from ablations.reports.judging import BLEU_MARGIN
@@ -49,7 +49,7 @@ def write_tables(
 ) -> Tables:
     """The quick part: no plots."""
     results = tabulate(study, split, margin)
-    searched: dict[str, Table] = {}
+    searched = search.build(study) if searches and split == "dev" else {}
     tables = Tables(
         results, table3(results), tests_table(results), findings(results), pivots(results), searched
     )

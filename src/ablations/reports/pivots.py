@@ -34,7 +34,7 @@ def _pivot(results: Results, sweep: str, grid: Cross) -> Table:
     ]
     fixed = "".join(f", {cells.short_key(k)}={cells.setting(v)}" for k, v in grid.fixed.items())
     return Table(
-        f'BLEU in the sweep "{sweep}"{fixed} ({results.where})',
+        f'BLEU in the sweep "{sweep}"{fixed}: {results.where}',
         header,
         rows,
         frame,

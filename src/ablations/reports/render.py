@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from ablations.files import write_text
-from ablations.records import Study
 from ablations.reports.latex import to_latex
 from ablations.reports.table import Table, cell
 from ablations.reports.terminal import to_terminal
@@ -27,10 +26,6 @@ def save(table: Table, folder: Path, stem: str) -> list[Path]:
 
 def for_split(stem: str, split: str) -> str:
     return stem if split == "dev" else f"{stem}-{split}"
-
-
-def write_table(study: Study, table: Table, split: str = "dev") -> list[Path]:
-    return save(table, study.results, for_split("table3", split))
 
 
 def to_csv(frame: pd.DataFrame) -> str:

@@ -86,7 +86,7 @@ def tests_table(results: Results) -> Table:
         group variant seeds delta_bleu delta_low delta_high p p_adj verdict to_settle ppl ppl_sd
         delta_ppl delta_ppl_low delta_ppl_high ppl_p ppl_p_adj ppl_verdict ppl_to_settle data note
     """
-    title = f'Differences from base in "{results.study.name}" ({results.where})'
+    title = f'Differences from base in "{results.study.name}": {results.where}'
     notes = [
         "Intervals are per row; p_adj is Holm's correction within the row's own sweep. Same: the "
         f"interval lies within ±{results.margin:g} BLEU, or ±{PPL_MARGIN:.0%} of base's perplexity."

@@ -136,7 +136,7 @@ def _carry_out(request: Request) -> None:
         except subprocess.TimeoutExpired:
             raise subprocess.SubprocessError(f"it took too long; see {journal}") from None
         finally:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
         raise subprocess.SubprocessError(f"see {journal}")

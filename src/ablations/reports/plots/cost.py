@@ -52,6 +52,8 @@ def plot(results: Results) -> Plot | None:
             axes.set_xscale("log")
             axes.set_xticks(*labels.log_ticks(*axes.get_xlim()))
             axes.minorticks_off()
+        else:  # from zero, so that the clock's noise does not look like a difference
+            axes.set_xlim(0, 1.1 * max(costs))
         axes.set(xlabel="training time × devices, in seconds", ylabel="BLEU")
         labels.headline(figure, "BLEU against training cost", results)
 

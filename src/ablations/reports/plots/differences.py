@@ -1,6 +1,5 @@
 """Each row's difference from base with its interval, beside the paper's."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from ablations.reports.cells import Line
@@ -53,8 +52,10 @@ def plot(results: Results) -> Plot | None:
 
     caption = (
         "Differences from base with 95% intervals, coloured by verdict. The shaded band is the "
-        "margin for same. Diamonds are the paper's differences, from one run a row on WMT14."
+        "margin for same."
     )
+    if any(line["paper_bleu"] for line in lines):
+        caption += " Diamonds are the paper's differences, from one run a row on WMT14."
     caption += labels.first_of(len(lines), len(compared), "rows") + labels.caveats(lines)
     return Plot("differences", caption, (labels.WIDTH, 1.5 + 0.2 * len(lines)), draw)
 
@@ -78,7 +79,7 @@ def _ppl(axes: "Axes", base: Line, lines: list[Line]) -> None:
 
 def _intervals(axes: "Axes", rows: list[list], scale: float) -> None:
     for verdict, (colour, marker) in _VERDICTS.items():
-        ours = {y: r for y, r in enumerate(rows) if r[3] == verdict and math.isfinite(r[0])}
+        ours = {y: row for y, row in enumerate(rows) if row[3] == verdict and row[0] is not None}
         for y, (_, low, high, _) in ours.items():
             if low is not None:
                 axes.plot([low * scale, high * scale], [y, y], color=colour)
