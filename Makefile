@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loa
 # $(call option,--flag,NAME): the flag and NAME's value as one quoted word, if NAME is set.
 option = $(if $(value $(2)),$(1) '$(subst ','\'',$(value $(2)))')
 
-.PHONY: help install sweep tables complexity dashboard test test-slow lint bench
+.PHONY: help install sweep tables complexity dashboard test test-slow lint bench soak
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -35,9 +35,9 @@ dashboard: $(INSTALLED) ## Serve the report and Optuna's dashboard on loopback [
 	@$(BIN)/ablations dashboard $(call option,--study,STUDY) $(ARGS)
 
 test: $(INSTALLED) ## Run the tests [ARGS=]
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) $(ARGS)
 
-test-slow: $(INSTALLED) ## Run the slow tests: browsers, wheels, W&B agents, many processes [ARGS=]
+test-slow: $(INSTALLED) ## Run the slow tests: Slurm, PostgreSQL, W&B agents, Chromium, the wheel [ARGS=]
 	$(PYTEST) -m slow $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types and the direction of imports
@@ -48,3 +48,6 @@ lint: $(INSTALLED) ## Check style, types and the direction of imports
 
 bench: $(INSTALLED) ## Measure speed and memory against peers [ARGS=]
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(INSTALLED) ## Kill a toy sweep 30 times, and compare it with a clean one [ARGS=]
+	@$(BIN)/python -m benchmarks.soak $(ARGS)

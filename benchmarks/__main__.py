@@ -10,11 +10,13 @@ from ablations.training.hardware import Hardware
 from benchmarks import (
     cpu_decoding,
     cpu_training,
+    delays,
     gpu,
     large_corpus,
     precision,
     profiles,
     restricted,
+    tables,
     whole_runs,
 )
 from benchmarks.measuring import show
@@ -31,6 +33,8 @@ ON_CPU = {
     "precision": precision.compare,
     "restricted": restricted.restricted,
     "large-corpus": large_corpus.prepare_large,
+    "tables": tables.tables,
+    "delays": delays.delays,
     "profile": profiles.profile,
 }
 ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing}

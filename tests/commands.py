@@ -37,7 +37,7 @@ def start(*arguments, **more):
 def finish(process, status=0):
     """Its stdout and stderr."""
     try:
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=240)
     finally:
         process.kill()
     assert process.returncode == status, err

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import services
 import torch
 from wandb_server import serving
 
@@ -40,6 +41,11 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    for name, is_installed in services.INSTALLED.items():
+        if item.get_closest_marker(name.lower()) and not is_installed():
+            pytest.skip(f"{name} is not installed")
+    if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
+        pytest.skip("slow: run `make test-slow`")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
 

@@ -20,7 +20,7 @@ from ablations.training.resuming import Stopped
 
 
 def train(config, world=1, device="cpu", **settings):
-    """For each rank: its gradients, and if it was not stopped, its weights, curve and provenance."""
+    """For each rank: its gradients, and unless it was stopped, weights, curve and provenance."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["ablations.training.fit", "torch._dynamo"])
     prepare(config.data)

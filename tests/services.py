@@ -44,12 +44,17 @@ PartitionName=gpu Nodes=absent State=DOWN
 """
 
 
-def _programs(what, *names, folders=()):
-    path = os.pathsep.join([*map(str, folders), os.environ["PATH"], "/usr/sbin"])
-    found = [shutil.which(name, path=path) for name in names]
-    if not all(found):
-        pytest.skip(f"{what} is not installed")
-    return found
+def _program(name):
+    folders = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
+    return shutil.which(name, path=os.pathsep.join([*folders, os.environ["PATH"], "/usr/sbin"]))
+
+
+_SLURM = ("munged", "mungekey", "slurmctld", "slurmd", "sbatch")
+_POSTGRESQL = ("initdb", "postgres", "pg_isready")
+INSTALLED = {
+    "Slurm": lambda: all(map(_program, _SLURM)),
+    "PostgreSQL": lambda: all(map(_program, _POSTGRESQL)),
+}
 
 
 def _free_ports(count):
@@ -81,9 +86,7 @@ def ask(*command):
 @contextmanager
 def slurm():
     """Two nodes of two CPUs. While it lasts, Slurm's commands reach this cluster and no other."""
-    munged, mungekey, slurmctld, slurmd, _ = _programs(
-        "Slurm", "munged", "mungekey", "slurmctld", "slurmd", "sbatch"
-    )
+    munged, mungekey, slurmctld, slurmd, _ = map(_program, _SLURM)
     with ExitStack() as stack:
         folder, user = stack.enter_context(tempfile.TemporaryDirectory()), getpass.getuser()
         host, conf = socket.gethostname().partition(".")[0], Path(folder, "slurm.conf")
@@ -114,10 +117,7 @@ def cancel_all():
 @contextmanager
 def postgres():
     """Gives its URL."""
-    folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    initdb, server, is_ready = _programs(
-        "PostgreSQL", "initdb", "postgres", "pg_isready", folders=folders
-    )
+    initdb, server, is_ready = map(_program, _POSTGRESQL)
     user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to be root
     with tempfile.TemporaryDirectory() as folder:
         if user:

@@ -14,7 +14,9 @@ from ablations.config.loading import read_config
 from ablations.config.schema import Config
 from ablations.records import Record, Study, without_test
 from ablations.reports import table1 as complexity
-from ablations.reports.table3 import build_table, check_split
+from ablations.reports.judging import BLEU_MARGIN
+from ablations.reports.results import tabulate
+from ablations.reports.table3 import check_split
 from ablations.reports.variants import gather
 from ablations.sweeps import requests
 from ablations.sweeps.backends import carry_out
@@ -99,9 +101,11 @@ def sweep(
     ).frame
 
 
-def table3(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
-    """A row a variant, with the columns of `table3.csv`."""
-    return build_table(Study.existing(study)[0], split).frame
+def table3(
+    study: str = "quick", *, split: str = "dev", margin: float = BLEU_MARGIN
+) -> pd.DataFrame:
+    """A row a variant, with the columns of `table3.csv`. Within `margin` BLEU is the same."""
+    return tabulate(Study.existing(study)[0], split, margin).frame
 
 
 def table1(study: str | None = None) -> pd.DataFrame:
@@ -116,10 +120,9 @@ def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
     """
     check_split(split)
     gathered = gather(Study.existing(study)[0])
-    records = {record.id: record for row in gathered.rows for record in row.runs.records}
     return pd.DataFrame(
         {"id": record.id, "variant": variant_name(gathered.base.config, record.config)}
         | record.config.flat()
         | (record.metrics if split == "test" else without_test(record.metrics))
-        for record in records.values()
+        for record in gathered.records
     )

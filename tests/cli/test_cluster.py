@@ -17,7 +17,10 @@ ON_SLURM = [*SWEEP, "--executor=slurm", "--study=s"]
 LONG = ["train.steps=1000", "train.eval_every=500", "train.batch_tokens=50"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
-on_slurm = pytest.mark.xdist_group("slurm")
+
+
+def on_slurm(test):
+    return pytest.mark.slurm(pytest.mark.xdist_group("slurm")(test))
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +109,11 @@ def test_a_gpu_partition_is_asked_for_gpus_once_however_often_the_command_is_giv
     ],
 )
 def test_what_slurm_would_refuse_is_refused_at_once(slurm, option, message):
-    assert message in run(*ON_SLURM, option, status=2)[1]
+    assert message in run(*ON_SLURM, "--partition=main", option, "--detach", status=2)[1]
     assert not Path("results").exists()
 
 
+@pytest.mark.postgresql
 def test_machines_that_start_together_share_one_search_through_postgresql(workdir):
     search = "method: bayes\nrun_cap: 6\nmetric: {name: dev/ppl}"
     machines = [workdir / name for name in "abc"]

@@ -1,4 +1,5 @@
 import math
+import shutil
 import signal
 from pathlib import Path
 
@@ -106,6 +107,34 @@ def test_perplexity_is_per_piece_and_unsmoothed(data):
     assert ours[:20] == pytest.approx(right, rel=1e-5)
     pieces = sum(map(len, data.subwords.encode(dev.references)))
     assert curve[-1]["dev_ppl"] == pytest.approx(math.exp(ours.sum() / pieces))
+
+
+def test_scoring_that_runs_out_of_memory_takes_smaller_batches(data):
+    model, dev = trained(data)[0], data.held_out["dev"]
+    decode = load_config("toy", {"decode.max_extra": 0, "decode.beam": 1}).decode
+    whole = sentence_nll(model, dev), translate(model, dev.source, decode)
+
+    def small_card(_, inputs):
+        if len(inputs[0]) > 1000:
+            raise torch.OutOfMemoryError
+
+    model.encoder[0].register_forward_pre_hook(small_card)
+    assert sentence_nll(model, dev) == pytest.approx(whole[0], rel=1e-5)
+    assert translate(model, dev.source, decode) == whole[1]
+
+
+def test_a_checkpoint_of_format_1_carries_on(data):
+    stored = Path(__file__).parents[1] / "released/resume-1"
+    config, dev, points = load_config(stored / "old.yaml"), data.held_out["dev"], []
+    shutil.copy(stored / "resume.ckpt", "old.ckpt")
+    resumed, whole = (
+        fit(config, data.source, data.target, dev, CPU, points.append, Path(name))
+        for name in ("old.ckpt", "new.ckpt")
+    )
+    assert [point["step"] for point in points] == [6, 3, 6]
+    assert [p["dev_ppl"] for p in resumed.curve] == pytest.approx(
+        [p["dev_ppl"] for p in whole.curve], rel=1e-4
+    )
 
 
 def test_bf16_trains_like_fp32(data):

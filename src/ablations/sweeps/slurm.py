@@ -30,6 +30,7 @@ from ablations.training.placement import Slot
 DEFAULT_MINUTES = 240
 _SEARCH_WIDTH = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
+_HOPELESS = ("Partition", "BadConstraints", "Invalid", "JobHeld", "launch failed")
 _OURS = ("job-name", "ntasks", "ntasks-per-node", "signal", "array", "output", "no-requeue")
 
 log = logging.getLogger(__name__)
@@ -138,10 +139,14 @@ class SlurmExecutor:
         }
 
     def _read_queue(self) -> dict[str, str]:
-        lines = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i %j")
-        jobs = (line.partition(" ") for line in lines.splitlines())
-        ours = ((name, slurm_id) for slurm_id, _, name in jobs if name.startswith(self._prefix))
-        return {name.removeprefix(self._prefix): slurm_id for name, slurm_id in ours}
+        lines = _ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%r|%j")
+        queue = {}
+        for slurm_id, reason, name in (line.split("|", 2) for line in lines.splitlines()):
+            if name.startswith(self._prefix):
+                queue[name.removeprefix(self._prefix)] = slurm_id
+                if reason.startswith(_HOPELESS):
+                    log.warning("Slurm may never start a job that waits for %s; see squeue", reason)
+        return queue
 
     def _ending(self, job: Job, slurm_id: str) -> str:
         if job.outcome() or job.is_locked():
@@ -186,8 +191,10 @@ def _rehearse(sbatch: Mapping[str, object]) -> None:
     try:
         _ask("sbatch", "--test-only", "--wrap=true", *flags)
     except UserError as error:
-        # It also says this of nodes that are down, which a real job would wait for.
-        if "not available" not in str(error) or "error:" in str(error):
+        # It also says this when nodes are down, which a real job would wait for.
+        where = [f"--partition={sbatch['partition']}"] if "partition" in sbatch else []
+        states = _ask("sinfo", "--noheader", "--format=%t", *where).split()
+        if "not available" not in str(error) or {"idle", "mix", "alloc"} >= set(states):
             raise
 
 

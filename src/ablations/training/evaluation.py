@@ -18,6 +18,7 @@ from ablations.model.packing import Packed
 from ablations.model.search import beam_search
 from ablations.model.transformer import Transformer
 from ablations.training.datamodule import Batch
+from ablations.training.hardware import is_out_of_memory
 
 
 class Scores(NamedTuple):
@@ -70,7 +71,7 @@ def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> li
         batches = scoring_batches(source.lengths, max(4 * batch_tokens // decode.beam, 1))
         batches = [some for batch in batches if len(some := batch[source.lengths[batch] > 1])]
         _one_to_a_thread(
-            search, batches[::-1], 1 if device.type == "cuda" else torch.get_num_threads()
+            _halving(search), batches[::-1], 1 if device.type == "cuda" else torch.get_num_threads()
         )
     return translations
 
@@ -91,14 +92,32 @@ def sentence_nll(model: Transformer, held_out: HeldOut) -> np.ndarray:
     """Each reference's negative log-likelihood, EOS included, without label smoothing."""
     nll = np.zeros(len(held_out.references))
     with _evaluating(model) as (device, batch_tokens):
-        for indices in scoring_batches(
-            held_out.target.lengths, batch_tokens, held_out.source.lengths
-        ):
+
+        def measure(indices: np.ndarray) -> None:
             batch = Batch.of(held_out.source, held_out.target, indices)
             source, target, _ = batch.to(device)
             losses = token_nll(model(source, target), model.embedding.weight, target.ids)
             nll[indices] = np.bincount(batch.target.layout.sentence, losses.cpu())
+
+        lengths = held_out.target.lengths
+        for indices in scoring_batches(lengths, batch_tokens, held_out.source.lengths):
+            _halving(measure)(indices)
     return nll
+
+
+def _halving(work: Callable[[np.ndarray], None]) -> Callable[[np.ndarray], None]:
+    """`work`, on each half of a batch that does not fit in memory."""
+
+    def attempt(indices: np.ndarray) -> None:
+        try:
+            return work(indices)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or len(indices) == 1:
+                raise
+        for half in np.array_split(indices, 2):
+            attempt(half)
+
+    return attempt
 
 
 def perplexity(nll: np.ndarray, held_out: HeldOut) -> float:

@@ -1,5 +1,6 @@
 """Saving a run as it trains, and carrying on from there as if it had never stopped."""
 
+import logging
 import signal
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from ablations.training.hardware import Hardware, generator
 
 SAVE_EVERY_SECONDS = 30
 _MOST_TIME_SAVING = 0.02
+
+log = logging.getLogger(__name__)
 
 
 class Stopped(Exception):
@@ -49,6 +52,7 @@ class Resumable(pl.Callback):
         module.micro_tokens = self.hardware.micro_tokens
         if not saved:
             return
+        log.info("resuming at step %d", self.steps_done)
         for part, state in zip(_parts(trainer), saved["parts"], strict=True):
             part.load_state_dict(state)
         for own in saved["ranks"][rank.number : rank.number + 1]:

@@ -107,7 +107,8 @@ def _score(
     sentences: dict[str, np.ndarray] = {}
     for split, held_out in data.held_out.items():
         scores = score(trained.model, held_out, data.subwords, job.config.decode)
-        for suffix, lines in (("hyp", scores.hypotheses), ("ref", held_out.references)):
+        texts = {"src": held_out.source_lines, "hyp": scores.hypotheses, "ref": held_out.references}
+        for suffix, lines in texts.items():
             write_text(job.folder / f"{split}.{suffix}", "".join(f"{line}\n" for line in lines))
         if split == "dev":
             tracker.log_samples(held_out.source_lines, scores.hypotheses, held_out.references)
