@@ -65,8 +65,8 @@ def _trials(search: Search, found: list[Standing], base_runs: list[Record], subj
         "test set, or with new seeds.",
     ]
     if base_runs:
-        score = fmean(score_of(record, metric) for record in base_runs)
-        notes.append(f"Base scores {score:.4g} over {len(base_runs)} seed(s).")
+        mean = fmean(score_of(record, metric) for record in base_runs)
+        notes.append(f"Base scores {mean:.4g} over {len(base_runs)} seed(s).")
     header = ["trial", *keys, "n", "score", "BLEU", "PPL"]
     linked = [key for key in keys if any(isinstance(f.trial.point[key], dict) for f in found)]
     return Table(f"The best trials of {subject}", header, rows, frame, notes, words=linked)
