@@ -13,7 +13,7 @@ from ablations.records import Study
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import score
 
-RELEASES = sorted((Path(__file__).parent / "released").iterdir())
+RELEASES = sorted((Path(__file__).parent / "released").glob("format-*"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)

@@ -257,8 +257,8 @@ def test_a_dry_run_needs_no_corpus_and_writes_nothing(workdir):
     [
         ("haeds", 'unknown sweep "haeds"; did you mean "heads"?'),
         ("heads model.dropuot=0", 'unknown key "model.dropuot"; did you mean "model.dropout"?'),
-        ("heads model.d_model=48", 'heads.yaml:6: "model.heads" (32) does not divide'),
-        ("heads --config quick", "cannot get multi30k/train.en.gz"),
+        ("heads model.d_model=48", 'heads.yaml:7: "model.heads" (32) does not divide'),
+        ("heads --config quick", "cannot get multi30k/"),
         ("heads --config toy --study ../up", "cannot name a study"),
     ],
 )

@@ -31,13 +31,14 @@ def show_json(content: Any) -> None:
     print(json.dumps(content, indent=1))
 
 
-def show_table(study: Study, split: str = "dev", *, stderr: bool = False) -> None:
+def show_table(study: Study, *, searches: bool = False, stderr: bool = False) -> None:
     """Write the study's tables and print Table 3. This is quick: it draws nothing."""
     from ablations.reports.outputs import write_tables
 
-    tables = write_tables(study, split, searches=False)
-    if len(tables.results.scored) > 1 or tables.results.scored[0].runs:
+    tables = write_tables(study, searches=searches)
+    if study.grids() or len(tables.results.scored) > 1 or tables.results.scored[0].runs:
         _print([tables.table3], stderr=stderr)
+    _print([*tables.searches.values()], stderr=stderr)
 
 
 def show_all(study: Study, split: str, margin: float | None = None) -> None:

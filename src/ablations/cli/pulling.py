@@ -15,4 +15,4 @@ def pull(project: str | None, only: str | None) -> None:
     for name, count in new.items():
         print(f'Study "{name}": {count} new record(s).')
         if Study(name).exists():
-            output.show_table(Study(name))
+            output.show_table(Study(name), searches=True)

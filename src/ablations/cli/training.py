@@ -38,7 +38,7 @@ def sweep(
         carry_out(plan, output.console(stderr=True), options, after_round=show_table)
     except KeyboardInterrupt:
         if plan.study.exists():
-            show_table()
+            show_table(searches=True)
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         raise
     if not options.detach:
