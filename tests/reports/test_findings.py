@@ -82,6 +82,19 @@ def test_a_planned_row_is_not_run_until_it_has_diverged():
     assert (row.finding, "1 diverged" in row.evidence) == ("unclear", True)
 
 
+def test_a_row_that_diverged_is_not_outvoted_by_the_others():
+    plan = planned("d_ff")
+    plan.save()
+    for job in plan.jobs:
+        if job.variant != "d_ff=256":
+            add_lifelike(plan, job, 30 if job.variant == "base" else 25)
+    assert findings(tabulate(plan.study)).frame.finding[3] == "holds"
+    for job in plan.jobs:
+        if job.variant == "d_ff=256":
+            job.fail("diverged", "nan", 1)
+    assert findings(tabulate(plan.study)).frame.finding[3] == "unclear"
+
+
 def test_the_rank_correlation_is_spearmans_over_each_variant_once():
     Path("again.yaml").write_text("method: grid\nparameters: {model.heads: {value: 1}}")
     bleu = {"heads=1": -1, "heads=4": 2, "heads=16": 1, "heads=32": -2, "d_k=4": 3}

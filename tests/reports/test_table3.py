@@ -1,4 +1,6 @@
 import io
+import json
+import re
 import statistics
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 from studies import add_lifelike, add_record, full_study, planned
 
 from ablations import UserError, load_results, table3
+from ablations.cli import output
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
 from ablations.records import Trial
@@ -142,6 +145,100 @@ def test_the_table_has_the_papers_shape(workdir):
     assert filled[-1] == {"warmup": "7"}
     assert table.frame["train.warmup"].tolist()[-2:] == [150, 7]
     assert table.frame.paper_bleu.count() == 20
+
+
+def printed(study, capsys):
+    console().print(render.to_terminal(build_table(study)))
+    lines = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    assert max(map(len, lines)) <= 100
+    return lines
+
+
+def settings_shown(lines):
+    """For each row of the first grid, the words that end where a setting's heading ends."""
+    rule = next(index for index, line in enumerate(lines) if line.startswith("─"))
+    header = lines[rule - 1].partition(" n ")[0]
+    ends = {word.end(): word[0] for word in re.finditer(r"\S+", header)}
+    return [
+        {ends[word.end()]: word[0] for word in re.finditer(r"\S+", line) if word.end() in ends}
+        for line in lines[rule + 1 : lines.index("", rule)]
+    ]
+
+
+def test_the_terminal_shows_the_settings_that_vary_and_leaves_bases_blank(workdir, capsys):
+    lines = printed(full_study("heads", "d_k", sentences=20).study, capsys)
+    shown = settings_shown(lines)
+    assert shown[:2] == [
+        {"h": "8", "d_k": "16", "d_v": "16"},
+        {"h": "1", "d_k": "128", "d_v": "128"},
+    ]
+    assert shown[-1] == {"d_k": "8"}
+    assert sum(line.startswith("─") for line in lines) == 1
+
+
+@pytest.mark.slow
+def test_the_papers_whole_table_keeps_its_columns_in_the_terminal(workdir, capsys):
+    plan = planned("all", config="paper")
+    plan.save()
+    for job in plan.jobs:
+        if job.variant in ("base", "heads=1"):
+            add_lifelike(plan, job, 25, sentences=20)
+    lines = printed(plan.study, capsys)
+    shown, frame = settings_shown(lines), table3("paper")
+    assert list(shown[0]) == ["N", "d_model", "d_ff", "h", "d_k", "d_v", "P_drop", "ε_ls", "steps"]
+    big = {"d_model": "1024", "d_ff": "4096", "h": "16", "P_drop": "0.3", "steps": "300000"}
+    assert shown[19] == big
+    assert any(line.startswith("(E)  positions=learned") for line in lines)
+    (below,) = (line for line in lines if line.startswith("heads=1 "))
+    assert f"[{frame.delta_low[1]:+.2f},{frame.delta_high[1]:+.2f}]" in below
+
+
+def test_settings_too_many_for_the_terminal_are_named(workdir, capsys):
+    values = {"train.warmup": 7, "train.lr_scale": 0.123, "train.cooldown": 0.123, "decode.beam": 7}
+    values |= {"train.batch_tokens": 777, "decode.max_extra": 7, "train.average_last": 2}
+    plan = swept(json.dumps({key: {"value": value} for key, value in values.items()}))
+    text = " ".join(printed(plan.study, capsys))
+    assert all(f"{key.partition('.')[2]}={value}" in text for key, value in values.items())
+
+
+@pytest.mark.slow
+def test_a_sweep_ends_in_one_screen(workdir, capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setattr("ablations.reports.plots.plots", lambda _: [])
+    study = full_study("heads", sentences=20).study
+    output.show_table(study)
+    assert len(capsys.readouterr().out.splitlines()) < 15
+    output.conclude(study, ["heads"])
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 35
+    assert any("One head is worse than eight" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("side", "kind", "bleu", "verdict", "note"),
+    [
+        ("d_k=4", "diverged", 33, "unclear", "1 diverged"),
+        ("d_k=4", "diverged", 30, "unclear", "1 diverged"),
+        ("d_k=4", "diverged", 27, "worse", "1 diverged"),
+        ("d_k=4", "crashed", 33, "better", "1 crashed"),
+        ("base", "diverged", 27, "unclear", "1 diverged in base"),
+        ("base", "diverged", 33, "better", "1 diverged in base"),
+        ("base", None, 30, "same", "1 missing in base"),
+    ],
+)
+def test_survivors_win_no_verdict_and_every_gap_is_marked(workdir, side, kind, bleu, verdict, note):
+    Path("mine.yaml").write_text("method: grid\nparameters: {model.d_k: {value: 4}}")
+    plan = planned("mine.yaml", seeds=4)
+    plan.save()
+    for job in plan.jobs:
+        if (job.variant, job.config.seed) != (side, 4):
+            add_lifelike(plan, job, 30 if job.variant == "base" else bleu, seed_sd=0, sentences=900)
+        elif kind:
+            job.fail(kind, "nan", 1)
+    table = build_table(plan.study)
+    assert table.frame.loc[1, ["verdict", "note"]].tolist() == [verdict, note]
+    assert (table.frame.to_settle[1] == "training that does not diverge") == (verdict == "unclear")
+    assert any("d_k=4" in mark and note in mark for mark in table.narrow.warnings)
 
 
 def test_perplexity_has_an_interval_and_a_p_value_too(heads):

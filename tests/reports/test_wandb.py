@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from studies import add_record, planned
 
 from ablations.cli import output
 from ablations.conclusion import conclude
+from ablations.records import Study
 from ablations.tracking import summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
@@ -109,24 +109,42 @@ def test_every_key_of_the_workspace_is_one_that_runs_log(wandb_server, monkeypat
     assert logged["plots/differences"]["_type"] == "image-file"
 
 
-def test_without_an_account_one_summary_is_logged_and_the_advice_works(capsys, monkeypatch):
-    study = finished("positions")
-    (study.runs / "0123" / "wandb" / "offline-run-20200101_000000-a").mkdir(parents=True)
-    output.conclude(study, ["positions"])
-    advice = capsys.readouterr().err
-    folder = shlex.split(re.search("wandb leet .*", advice)[0])[-1]
-    run, _linked = json.loads(command("wandb", "leet", "runs", folder).stdout)["runs"]
-    assert (run["name"], "positions" in run["tags"]) == ("summary: positions", True)
-    patterns = re.search("wandb sync (.*)", advice)[1]
-    listed = subprocess.check_output(f"ls -dL {patterns}", shell=True, text=True)
-    assert len(listed.splitlines()) == 2
+def test_without_an_account_the_advice_browses_and_uploads_every_run(
+    wandb_server, capsys, monkeypatch
+):
+    Path("tiny.yaml").write_text(TINY)
+    for name in ("d_ff", "layers"):
+        Path(f"{name}.yaml").write_text(
+            f"method: grid\nparameters: {{model.{name}: {{value: x2}}}}"
+        )
+    options = "--config=tiny.yaml", "--seeds=1", f"--study={NAME}"
+    advice = command("ablations", "sweep", "d_ff.yaml", "layers.yaml", *options).stderr
+    names = ["base seed=1", "d_ff=32 seed=1", "layers=2 seed=1", "summary: d_ff layers"]
+
+    def shell(line):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        variables = os.environ | wandb_server.variables() | {"PATH": path, "NETRC": "netrc"}
+        return subprocess.check_output(
+            line, shell=True, stdin=subprocess.DEVNULL, env=variables, timeout=120
+        )
+
+    browse = re.search("wandb leet .*", advice)[0].replace("leet", "leet runs", 1)
+    assert sorted(run["name"] for run in json.loads(shell(browse))["runs"]) == names
+    shell(re.search("wandb login .*", advice)[0])
+    runs = wandb_server.runs.values()
+    assert sorted(run["displayName"] for run in runs) == names
+    assert sum("dev/bleu" in row for run in runs for row in run["history"]) == 3
+    for sweep in ("d_ff", "layers"):
+        (found,) = (run for run in runs if {"summary", sweep} <= {*run["tags"]})
+        (logged,) = found["history"]
+        for key in ("table3", "plots/differences"):
+            assert wandb_server.files[found["name"], logged[key]["path"]]
+        table = json.loads(wandb_server.files[found["name"], logged["table3"]["path"]])
+        assert sweep in [row[table["columns"].index("sweep")] for row in table["data"]]
 
     monkeypatch.setattr(summary, "_carry_out", lambda _: pytest.fail("logged again"))
-    conclude(study, ["positions"])
-    for synced in Path(folder).glob("offline-run-*"):
-        (synced / "run.wandb.synced").touch()
-    output.mention_offline_runs(study)
-    assert not capsys.readouterr().err
+    output.conclude(Study(NAME), ["d_ff", "layers"])
+    assert "offline" not in capsys.readouterr().err
 
 
 def test_a_later_login_gets_the_workspace_and_a_new_factor_keeps_its_link(

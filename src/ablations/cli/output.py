@@ -32,12 +32,15 @@ def show_json(content: Any) -> None:
 
 
 def show_table(study: Study, *, searches: bool = False, stderr: bool = False) -> None:
-    """Write the study's tables and print Table 3. This is quick: it draws nothing."""
+    """Write the study's tables and print Table 3. This is quick: it draws nothing.
+
+    Without `searches` more is to follow, so the table's notes are kept for the end.
+    """
     from ablations.reports.outputs import write_tables
 
     tables = write_tables(study, searches=searches)
     if study.grids() or len(tables.results.scored) > 1 or tables.results.scored[0].runs:
-        _print([tables.table3], stderr=stderr)
+        _print([tables.table3], stderr=stderr, notes=searches)
     _print([*tables.searches.values()], stderr=stderr)
 
 
@@ -47,7 +50,7 @@ def show_all(study: Study, split: str, margin: float | None = None) -> None:
 
     tables = outputs.write_tables(study, split, judging.BLEU_MARGIN if margin is None else margin)
     outputs.write_report(tables)
-    _show(tables)
+    _show(tables, tests=True)
     _say_where(tables)
 
 
@@ -101,25 +104,26 @@ def _scored_on(studies: list[Study], split: str) -> list[Study]:
     return studies
 
 
-def _show(tables: "Tables", *, stderr: bool = False) -> None:
+def _show(tables: "Tables", *, tests: bool = False, stderr: bool = False) -> None:
     shown = [] if tables.only_searches else [tables.table3]
     if tables.results.frame["verdict"].notna().any():
-        shown += [tables.tests, *tables.pivots.values()]
+        shown += [tables.tests] * tests + [*tables.pivots.values()]
         if (tables.findings.frame["finding"] != "not run").any():
             shown.append(tables.findings)
     _print([*shown, *tables.searches.values()], stderr=stderr)
 
 
-def _print(tables: Sequence["Table"], *, stderr: bool = False) -> None:
+def _print(tables: Sequence["Table"], *, stderr: bool = False, notes: bool = True) -> None:
     from ablations.reports.terminal import to_terminal
 
     for table in tables:
-        console(stderr=stderr).print(to_terminal(table), "")
+        console(stderr=stderr).print(to_terminal(table, notes=notes), "")
 
 
 def _say_where(tables: "Tables") -> None:
     from ablations.reports.render import for_split
 
     folder, split = tables.results.study.results, tables.results.split
-    files = f"{for_split('table3', split)}.{{csv,md,tex}}, {for_split('plots', split)}/"
-    print(f"Written to {folder}/: {files}, {tables.report.name}\n", file=sys.stderr)
+    stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
+    files = f"{tables.report.name}, {{{stems}}}.{{csv,md,tex}}, {for_split('plots', split)}/"
+    print(f"Written to {folder}/: {files}\n", file=sys.stderr)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ablations.config.identity import spell
+from ablations.reports.judging import NO_DIVERGENCE
 from ablations.reports.paper import GROUPS
 from ablations.reports.table import cell
 
@@ -60,7 +61,7 @@ def needs(line: Line, prefix: str = "") -> str:
     if words is None:
         return ""
     if seeds is None:
-        return "data"
+        return MARK if words == NO_DIVERGENCE else "data"
     if words.startswith("at least"):
         return f"{seeds}+"
     return f">{_MOST_SEEDS}" if seeds > _MOST_SEEDS else str(seeds)

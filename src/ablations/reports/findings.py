@@ -105,7 +105,7 @@ def findings(results: Results) -> Table:
     table = replace(table, warnings=results.data_warnings(), groups=[row[0] for row in rows])
     tried = [row for row in rows if row[2] != NOT_RUN]
     others = ", ".join(row[0].partition(".")[0] for row in rows if row[2] == NOT_RUN)
-    notes = [f"Not run: conclusions {others}."] * bool(others) + [*table.notes]
+    notes = [f"Not run: {others}. " * bool(others) + f"{correlation}."]
     return replace(table, narrow=replace(table, rows=tried, notes=notes, warnings=[]))
 
 
@@ -132,6 +132,13 @@ def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -
     ]
     judged = [(line, expected) for line, expected in listed if line["verdict"]]
     words = "; ".join(_in_words(line, bool(conclusion.expected_ppl)) for line, _ in listed)
+    # A row that diverged says something about its factor, though no verdict can say what.
+    undecided = any(
+        "diverged" in (line["note"] or "") and line["verdict"] in (None, "unclear")
+        for line, _ in listed
+    )
+    if undecided:
+        return "unclear", words
     if judged:
         agreements = [_agrees(line, expected, margin) for line, expected in judged]
         if len(conclusion.expected) > 1:
@@ -145,8 +152,7 @@ def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -
             return "reversed", words
         return "holds" if set(parts) == {"holds"} else "unclear", words
     if listed:
-        failed = any("diverged" in (line["note"] or "") for line, _ in listed)
-        return "unclear" if failed else NOT_RUN, words
+        return NOT_RUN, words
     keys = list(dict.fromkeys(key for key, _ in conclusion.expected))
     unlike = [
         each.line["variant"]

@@ -15,6 +15,7 @@ BLEU_MARGIN = 0.5
 PPL_MARGIN = 0.02
 """As a share of base's perplexity."""
 SMALL_SET = "set too small"
+NO_DIVERGENCE = "training that does not diverge"
 
 
 class Judgement(NamedTuple):
@@ -57,6 +58,8 @@ def judge(
         verdict = statistics.verdict(
             difference, adjusted[index], margin, higher_is_better=metric == "bleu"
         )
+        if not _stands(verdict, base, family[index]):
+            return Judgement(difference, p_adj, "unclear", None, NO_DIVERGENCE)
         if verdict != "unclear" or difference.noise is None:
             return Judgement(difference, p_adj, verdict)
         seeds = statistics.seeds_to_settle(difference, margin, partial(adjust, index))
@@ -65,6 +68,14 @@ def judge(
         )
 
     return [judgement(index, each) if each else None for index, each in enumerate(found)]
+
+
+def _stands(verdict: str, base: Scored, variant: Scored) -> bool:
+    """The seeds that did not diverge flatter their side, so only a verdict against it stands."""
+    if base.same_weights(variant):
+        return True
+    sides = {"better": base, "worse": variant}
+    return all(verdict == against for against, side in sides.items() if side.has_diverged())
 
 
 def _difference(base: Scored, variant: Scored, metric: str) -> Difference | None:

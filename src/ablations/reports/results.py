@@ -10,7 +10,14 @@ import pandas as pd
 
 from ablations.config.identity import spell, variant_changes
 from ablations.records import Base, Study
-from ablations.reports.judging import BLEU_MARGIN, SMALL_SET, Judgement, check_margin, judge
+from ablations.reports.judging import (
+    BLEU_MARGIN,
+    SEEDS_FOR_A_VERDICT,
+    SMALL_SET,
+    Judgement,
+    check_margin,
+    judge,
+)
 from ablations.reports.paper import paper_row
 from ablations.reports.scored import Scored, score_rows
 from ablations.reports.variants import Gathered, gather
@@ -146,7 +153,10 @@ def _cells(scored: Scored, base: Scored, extra: list[str]) -> dict[str, Any]:
     row, flat = scored.row, scored.row.config.flat()
     cells: dict[str, Any] = {"group": row.group, "variant": row.name, "sweep": row.sweep or None}
     cells |= {name: flat[key] for name, key in SETTINGS.items()} | {key: flat[key] for key in extra}
-    cells |= {"seeds": len(scored.runs), "note": ", ".join(scored.caveats(base)) or None}
+    notes = scored.caveats(base)
+    if scored is not base and len(scored.runs) >= SEEDS_FOR_A_VERDICT:  # its verdict rests on base
+        notes += [f"{gap} in base" for gap in base.gaps()]
+    cells |= {"seeds": len(scored.runs), "note": ", ".join(notes) or None}
     cells["data"] = row.config.data.label()
     if paper := paper_row(base.row.config, row.config):
         cells |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}

@@ -86,14 +86,21 @@ class Scored:
             and np.allclose(self.scores("ppl"), other.scores("ppl"), rtol=1e-6)
         )
 
-    def caveats(self, base: "Scored") -> list[str]:
-        """What a reader must know before trusting the row, or its difference from `base`."""
+    def has_diverged(self) -> bool:
+        return any(failure.kind == "diverged" for failure in self.row.runs.failures)
+
+    def gaps(self) -> list[str]:
+        """The seeds that its numbers lack, in words."""
         variant = self.row.runs
         counts: Counter[str] = Counter(sorted(failure.kind for failure in variant.failures))
         tried = {outcome.config.seed for outcome in (*variant.records, *variant.failures)}
         counts["missing"] = len(variant.planned_seeds - tried)
         counts["not scored on this set"] = len(variant.records) - len(self.runs)
-        notes = [f"{count} {what}" for what, count in counts.items() if count]
+        return [f"{count} {what}" for what, count in counts.items() if count]
+
+    def caveats(self, base: "Scored") -> list[str]:
+        """What a reader must know before trusting the row, or its difference from `base`."""
+        notes = self.gaps()
         for fact in ("hardware", "precision") if self.runs else ():
             if len({run.record.provenance[fact] for run in (*self.runs, *base.runs)}) > 1:
                 notes.append(f"mixed {fact}")

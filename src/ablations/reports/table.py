@@ -27,8 +27,10 @@ class Table:
     """Notes that a reader must not miss."""
     narrow: "Table | None" = None
     """A form with fewer columns, for the terminal."""
+    continued: "Table | None" = None
+    """Further columns, which the terminal prints below."""
     paged: "Table | None" = None
-    """Likewise for LaTeX and the report."""
+    """A form with fewer columns, for LaTeX and the report."""
     spans: Mapping[int, range] = field(default_factory=dict)
     """For a row, columns whose first cell runs across the others, which are empty."""
 

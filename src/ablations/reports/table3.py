@@ -8,9 +8,10 @@ from ablations.config.identity import differences
 from ablations.errors import UserError, suggest
 from ablations.evaluations import SPLITS
 from ablations.records import Study
-from ablations.reports import cells
+from ablations.reports import cells, narrow
 from ablations.reports.cells import Line
-from ablations.reports.judging import BLEU_MARGIN, PPL_MARGIN, SEEDS_FOR_A_VERDICT
+from ablations.reports.judging import BLEU_MARGIN, NO_DIVERGENCE, PPL_MARGIN, SEEDS_FOR_A_VERDICT
+from ablations.reports.narrow import Columns
 from ablations.reports.results import Results, tabulate
 from ablations.reports.table import Table, cell
 
@@ -51,8 +52,6 @@ _PPL_TEST: dict[str, Callable[[Line], str]] = {
     "PPL needs": lambda line: cells.needs(line, "ppl_"),
 }
 
-Columns = dict[str, list[str]]
-
 
 def check_split(split: str) -> None:
     if split not in SPLITS:
@@ -74,7 +73,7 @@ def table3(results: Results) -> Table:
     settings = _settings(results, results.varied())
     return replace(
         _grouped(_explaining_blanks(blank), lines, settings | scores | notes),
-        narrow=_narrow(marked, lines, scores, _base_in_words(results)),
+        narrow=_narrow(marked, results, lines, scores),
         paged=_paged(_explaining_blanks(marked), results, lines, scores),
     )
 
@@ -102,7 +101,7 @@ def tests_table(results: Results) -> Table:
     adjusted = {"BLEU p_adj": bleu["p_adj"]} if "p_adj" in bleu else {}
     return replace(
         _grouped(in_full, lines, variants | bleu | ppl),
-        narrow=_narrow(table, lines, adjusted | ppl),
+        narrow=narrow.named(table, lines, adjusted | ppl),
     )
 
 
@@ -112,10 +111,11 @@ def _columns(makers: Mapping[str, Callable[[Line], str]], lines: Sequence[Line])
     return {name: column for name, column in columns.items() if any(column)}
 
 
-def _settings(results: Results, varied: Sequence[str]) -> Columns:
+def _settings(results: Results, varied: Sequence[str], left_out: Sequence[int] = ()) -> Columns:
     """The paper's columns and those of `varied`; a cell that is as in base is left blank."""
     base = results.scored[0].row.config
     changes = [base.flat(), *(differences(base, each.row.config) for each in results.scored[1:])]
+    changes = [{} if index in left_out else changed for index, changed in enumerate(changes)]
     keys = list(dict.fromkeys([*_PAPERS_COLUMNS, *varied]))
     short = [_PAPERS_COLUMNS.get(key) or cells.short_key(key) for key in keys]
     return {
@@ -133,7 +133,7 @@ def _grouped(table: Table, lines: Sequence[Line], columns: Columns) -> Table:
 
 
 def _paged(table: Table, results: Results, lines: Sequence[Line], scores: Columns) -> Table:
-    across = [index for index, line in enumerate(lines) if line["sweep"] in _WRITTEN_ACROSS]
+    across = _written_across(lines)
     settings = _settings(results, results.varied(sorted({*range(len(lines))} - {*across})))
     for index in across:
         for position, column in enumerate(settings.values()):
@@ -142,19 +142,20 @@ def _paged(table: Table, results: Results, lines: Sequence[Line], scores: Column
     return replace(table, spans=dict.fromkeys(across, range(1, 1 + len(settings))))
 
 
-def _narrow(table: Table, lines: Sequence[Line], columns: Columns, *notes: str) -> Table:
-    """A variant's name stands for its settings, under a line for its group."""
-    rows, last_group = [], "base"
-    for index, line in enumerate(lines):
-        name, group = line["variant"], cells.group(line)
-        if line["sweep"] == "layer_types":
-            name = name.replace("encoder_layer=", "")
-        if group != last_group:
-            rows.append([f"{group}:" if group[0] != "(" else group, *[""] * len(columns)])
-        rows.append([name, *(each[index].replace(", ", ",") for each in columns.values())])
-        last_group = group
-    header = ["variant", *columns]
-    return replace(table, header=header, rows=rows, keys=1, notes=[*notes, *table.notes])
+def _narrow(table: Table, results: Results, lines: Sequence[Line], scores: Columns) -> Table:
+    def layout(across: Sequence[int]) -> narrow.Layout:
+        return narrow.Layout(_settings(results, results.varied(), across), across)
+
+    beyond = [i for i in range(len(lines)) if {*results.varied([i])} - _PAPERS_COLUMNS.keys()]
+    layouts = [layout([]), layout(_written_across(lines))]
+    if len(beyond) < len(lines) - 1:  # else no row would have a column left
+        layouts.append(layout(beyond))
+    table = replace(table, notes=[_base_in_words(results), *table.notes])
+    return narrow.with_settings(table, lines, layouts, scores)
+
+
+def _written_across(lines: Sequence[Line]) -> list[int]:
+    return [index for index, line in enumerate(lines) if line["sweep"] in _WRITTEN_ACROSS]
 
 
 def _explaining_blanks(table: Table) -> Table:
@@ -164,7 +165,8 @@ def _explaining_blanks(table: Table) -> Table:
 def _base_in_words(results: Results) -> str:
     flat = results.scored[0].row.config.flat()
     keys = dict.fromkeys([*_PAPERS_COLUMNS, *results.varied()])
-    return f"Base: {' '.join(f'{cells.short_key(k)}={cells.setting(flat[k])}' for k in keys)}"
+    settings = " ".join(f"{cells.short_key(key)}={cells.setting(flat[key])}" for key in keys)
+    return f"A blank setting is as in base: {settings}"
 
 
 def _marks(lines: Sequence[Line]) -> list[str]:
@@ -175,6 +177,8 @@ def _marks(lines: Sequence[Line]) -> list[str]:
     for note, names in variants.items():
         more = f" and {len(names) - _MOST_NAMED} more (see the CSV)" * (len(names) > _MOST_NAMED)
         marks.append(f"{cells.MARK} {', '.join([*names][:_MOST_NAMED])}{more}: {note}.")
+    if any(NO_DIVERGENCE in (line["to_settle"], line["ppl_to_settle"]) for line in lines):
+        marks.append("Seeds that did not diverge flatter their side, which leaves a row unclear.")
     return marks
 
 
@@ -187,7 +191,7 @@ def _notes(results: Results, lines: Sequence[Line]) -> list[str]:
     ]
     if len({run.record.provenance.get("threads") for run in runs}) > 1:
         notes[0] += " Runs had different numbers of threads, so their costs are not alike."
-    if any(line["to_settle"] for line in lines):
+    if any(line["to_settle"] not in (None, NO_DIVERGENCE) for line in lines):
         notes.append(cells.needs_note(results.split))
     if any(line["paper_bleu"] for line in lines):
         notes.append(

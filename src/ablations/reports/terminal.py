@@ -16,16 +16,22 @@ WIDTH = 100
 _NARROWEST_WORDS = 10
 
 
-def to_terminal(table: Table) -> rich.console.Group:
+def to_terminal(table: Table, *, notes: bool = True) -> rich.console.Group:
     table = table.narrow or table
-    grids = [_grid(table, columns) for columns in _parts(table)]
+    parts = [table, table.continued] if table.continued else [table]
+    grids = [_grid(part, columns) for part in parts for columns in _parts(part)]
     return rich.console.Group(
         _wrapped(table.title, "bold"),
         *(part for grid in grids for part in (Text(), grid)),
         Text(),
         *(_wrapped(warning, "yellow") for warning in table.warnings),
-        *(_wrapped(note, "dim") for note in table.notes),
+        *(_wrapped(note, "dim") for note in table.notes if notes),
     )
+
+
+def fits(table: Table) -> bool:
+    """In one grid, with no cell wrapped."""
+    return sum(_full_width(table, column) + 1 for column in range(len(table.header))) <= WIDTH + 1
 
 
 def printable(text: str) -> str:
@@ -67,13 +73,14 @@ def _grid(table: Table, columns: list[int]) -> rich.table.Table:
     while (spare := WIDTH - sum(widths.values()) - gap * (len(columns) - 1)) < 0:
         wrappable = [column for column in columns if widths[column] > least[column]]
         widths[max(wrappable or columns, key=widths.__getitem__)] -= 1
+    unwrapped = {c: max(widths[c], cell_len(table.header[c])) for c in columns}
+    if sum(unwrapped.values()) - sum(widths.values()) <= spare:  # every heading in one line
+        widths = unwrapped
     grid = rich.table.Table(
         box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, gap - 1, 0, 0), pad_edge=False
     )
     for column in columns:
         name = table.header[column]
-        if 0 < (lacking := cell_len(name) - widths[column]) <= spare:  # a heading in one line
-            widths[column], spare = widths[column] + lacking, spare - lacking
         grid.add_column(
             Text(printable(name)),
             justify="left" if name in table.words else "right",
