@@ -105,7 +105,7 @@ def findings(results: Results) -> Table:
     table = replace(table, warnings=results.data_warnings(), groups=[row[0] for row in rows])
     tried = [row for row in rows if row[2] != NOT_RUN]
     others = ", ".join(row[0].partition(".")[0] for row in rows if row[2] == NOT_RUN)
-    notes = [f"Not run: {others}. " * bool(others) + f"{correlation}."]
+    notes = [f"Conclusions not run: {others}. " * bool(others) + f"{correlation}."]
     return replace(table, narrow=replace(table, rows=tried, notes=notes, warnings=[]))
 
 
