@@ -200,6 +200,20 @@ def test_an_existing_model_counts_by_its_content_and_can_be_swept():
             plan("train: a.tsv, subwords: bad")
 
 
+@pytest.mark.parametrize(
+    "axis", ["data.subwords: {values: [null, FILE]}", "data: {value: {subwords: FILE}}"]
+)
+def test_a_search_takes_a_model_by_its_digest_and_never_by_its_path(axis):
+    learn_theirs("m.model", vocab_size=150)
+    text = f"method: random\nrun_cap: 2\nparameters: {{{axis}}}"
+    Path("s.yaml").write_text(text.replace("FILE", "m.model"))
+    with pytest.raises(UserError, match=r's\.yaml:3: a search cannot name files in "data\.subw'):
+        plan(sweep="s.yaml")
+    digest = pinning.pin(own(subwords="m.model")).subwords
+    Path("s.yaml").write_text(text.replace("FILE", f'"{digest}"'))
+    assert len(plan(sweep="s.yaml").searches) == 1
+
+
 def test_a_missing_file_is_named_with_its_key():
     with pytest.raises(UserError, match=r'nope\.tsv does not exist; mend "data\.dev"'):
         plan("train: a.tsv, dev: nope.tsv")

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ablations.config.changes import Change, apply_changes
+from ablations.config.data import FILE_KEYS, is_pinned
 from ablations.config.loading import read_config
 from ablations.config.schema import Config, DataConfig
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
 from ablations.sweeps.bases import choose_base, pinned
-from ablations.sweeps.files import read_sweeps
+from ablations.sweeps.files import Sweep, read_sweeps
 from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
 from ablations.sweeps.states import configs_to_train
 
@@ -37,6 +38,8 @@ def sweeps(
     files = read_sweeps(names)
     if not files:
         raise UserError('name a sweep, such as "heads" or "table3"')
+    for sweep in files:
+        _refuse_paths_in_search(sweep)
 
     def make_plan(config: ConfigSource, study: str | None) -> Plan:
         return plan_sweeps(*choose_base(config, overrides, study), files, seeds)
@@ -70,6 +73,19 @@ def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig
                 raise
             log.warning("Multi30k is not available: %s\nUsing the synthetic corpus instead.", error)
     return data
+
+
+def _refuse_paths_in_search(sweep: Sweep) -> None:
+    """A trial is stored as it was drawn, and would keep its score after the file had changed."""
+    for parameter in sweep.parameters if sweep.is_search else ():
+        for value in parameter.spec.get("values", [parameter.spec.get("value", {})]):
+            for key, written, place in parameter.changes(value):
+                is_path = isinstance(written, list | str) and not is_pinned(written)
+                if is_path and key.removeprefix("data.") in FILE_KEYS:
+                    raise UserError(
+                        f'{place}: a search cannot name files in "{key}"; use a plain grid or '
+                        "the config, or give a model's digest as `ablations data` prints it"
+                    )
 
 
 def _plan_or_fall_back(
