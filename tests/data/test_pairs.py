@@ -27,6 +27,7 @@ PAIRS = [
     ("007", "1.50"),
     ("The end", "Das Ende"),
 ]
+BACKWARDS = [pair[::-1] for pair in PAIRS]
 PLAIN = [(f"Line {n} here.", f"Zeile {n} hier.") for n in range(6)]
 
 
@@ -68,6 +69,15 @@ FORMS = {
     "roles": written([("", "tgt", "src"), *((n, b, a) for n, (a, b) in enumerate(PAIRS))]),
     "unknown header": written([("question", "answer"), *PAIRS]),
     "joined by cat": written([("en", "de"), *PAIRS[:3], ("en", "de"), *PAIRS[3:]]),
+    "kaggle's header": written([("German words/sentences", "English words"), *BACKWARDS]),
+    "pandas' header": written([("", 0, 1), *((n, *pair) for n, pair in enumerate(PAIRS))]),
+    "r's header": written([("V1", "V2"), *PAIRS]),
+    "r's row names": written([("de", "en"), *((n, *x) for n, x in enumerate(BACKWARDS))], "\t"),
+    "one role": written([("translation", "text"), *BACKWARDS]),
+    "labels first": raw((["web", "TED talks"][n % 2], *pair) for n, pair in enumerate(PAIRS)),
+    "addresses first": raw((f"a.com/{'x' * n}", f"{n}fe", *pair) for n, pair in enumerate(PAIRS)),
+    "json with sorted keys": json_lines({"completion": b, "prompt": a} for a, b in PAIRS),
+    "json lists": json_lines([n, *pair] for n, pair in enumerate(PAIRS)),
     "json": json_lines({"de": b, "id": 1, "en": a or None} for a, b in PAIRS),
     "nested json": json_lines({"translation": {"de": b, "en": a, "fr": "x"}} for a, b in PAIRS),
 }
@@ -123,7 +133,8 @@ def test_what_a_csv_writer_wrote_is_read_back(pairs, delimiter, quoting):
         [*PLAIN * 50, ('"a ""b"""', "c"), ('say "b"', "c")],
         [("English", "Englisch"), *PLAIN],
         [("No", "Nein"), *PLAIN, ("source", "target")],
-        [("Only one side", ""), *PLAIN],
+        [("", "Nur eine Seite"), *PLAIN],
+        [("A headline", "Ein Titel"), ("", ""), *PLAIN, ("", ""), *PLAIN],
     ],
 )
 def test_text_is_not_taken_for_quoting_or_a_header(pairs):
@@ -146,6 +157,28 @@ def test_a_row_number_is_not_taken_for_indonesian():
             ":1: there is no telling",
             {"columns": ("input", "mine")},
         ),
+        (
+            raw((a, f"Ligne {a}", b) for a, b in PLAIN),
+            ":1: there is no telling",
+            {"columns": (1, 3)},
+        ),
+        (raw(("deu", "eng", b, a) for a, b in PLAIN), ":1: its rows put de", {"columns": (4, 3)}),
+        (
+            json_lines({"from": "de", "to": "en", "src": b, "tgt": a} for a, b in PLAIN),
+            ":1: its rows put de",
+            {"columns": (4, 3)},
+        ),
+        (
+            raw([("text", "translation", "source"), *((*pair, "The web") for pair in PLAIN)]),
+            ':1: there is no text in the column "source"',
+            {"columns": ("text", "translation")},
+        ),
+        (
+            json_lines({"ours": b, "theirs": a} for a, b in PLAIN),
+            ":1: there is no telling which field",
+            {"columns": ("theirs", "ours")},
+        ),
+        (raw([PLAIN[0], ("en", "de"), *PLAIN]), ":2: this row is like a header", {"header": True}),
         (raw([*PLAIN[:5], (*PLAIN[5], "more")]), ":6: 3 columns where", {"columns": (1, 2)}),
         ("".join(f"{a};{b};,\n" for a, b in PLAIN), ':1: either "," or ";"', {"delimiter": ";"}),
         ("".join(f"{a}~{b}\n" for a, b in PLAIN), ":1: expected a pair", {"delimiter": "~"}),
@@ -169,9 +202,56 @@ def test_what_is_ambiguous_is_refused_with_the_setting_that_settles_it(content, 
     assert read(content, **setting) == PLAIN
 
 
-def test_a_header_can_be_declared_or_denied():
-    assert read(raw([("links", "rechts"), *PLAIN]), header=True) == PLAIN
+@pytest.mark.parametrize(
+    "top",
+    [[("My corpus", "")], [("Title", ""), ("Made", "today")], [("Corpus", "v2"), ("", "")]],
+)
+def test_what_may_be_a_title_is_a_pair_only_if_the_config_says_so(top):
+    with pytest.raises(UserError, match=r":1: this row is either a title.*data\.header"):
+        read(written([*top, *PLAIN]))
+    assert read(written([*top, *PLAIN]), header=False) == [*top, *PLAIN]
+
+
+def test_a_header_can_be_declared_or_denied(caplog):
+    unknown = [("links", "rechts"), *PLAIN]
+    assert read(raw(unknown), header=True) == read(raw(PLAIN)) == PLAIN
     assert read(raw([("1", "2"), *PLAIN]), header=False) == [("1", "2"), *PLAIN]
+    assert not caplog.text
+    assert read(raw(unknown)) == unknown
+    assert "pairs.txt:1: reading 'links', 'rechts' as a pair" in caplog.text
+    assert read(raw(PLAIN), header=True) == PLAIN[1:]
+    assert "skips this row, which has sentences" in caplog.text
+    read(raw([("de", "en"), *PLAIN]), header=False)
+    assert "makes a pair of 'de', 'en'" in caplog.text
+
+
+def test_a_table_in_the_other_direction_is_not_read_backwards():
+    with pytest.raises(UserError, match=r'its name puts de first.*"data\.columns" to \[2, 1\]'):
+        read(raw(BACKWARDS), "news.de-en.tsv")
+    assert read(raw(BACKWARDS), "news.de-en.tsv", columns=(2, 1)) == PAIRS
+    assert read(raw([("en", "de"), *PAIRS]), "news.de-en.tsv") == PAIRS
+    with pytest.raises(UserError, match='puts the column "de" first'):
+        read(raw([("en", "de"), *PAIRS]), columns=(2, 1))
+
+
+def test_ids_are_not_taken_for_a_side():
+    numbered = [(f"{n}", a) for n, (a, _) in enumerate(PLAIN)]
+    with pytest.raises(UserError, match="no text in column 1"):
+        read(raw(numbered))
+    assert read(raw(numbered), columns=(1, 2)) == numbered
+
+
+def test_naming_the_columns_does_not_let_a_row_slip():
+    with pytest.raises(UserError, match=":2: 3 columns where"):
+        read("en,de\nWell, yes.,Ja.\n", columns=("en", "de"))
+
+
+def test_a_test_set_in_sgml_gives_its_segments():
+    for name, lines in zip(("src.xml", "ref.sgm"), zip(*PLAIN, strict=True), strict=True):
+        segments = "".join(f'<seg id="1"> {line} </seg>\n' for line in lines)
+        start = '<?xml version="1.0"?>\n' * name.endswith("xml")
+        Path(name).write_text(f"{start}<doc docid=a&b>\n<p>\n{segments}</p>\n</doc>\n")
+    assert list(read_files([["src.xml", "ref.sgm"]], DataConfig())) == PLAIN
 
 
 @pytest.mark.parametrize(
@@ -182,6 +262,7 @@ def test_a_header_can_be_declared_or_denied():
         (raw(PLAIN) + "no tab\n", ":7: 1 column"),
         ('{"en": "a", "de": "b"}\n\n{"en": "a"', ":3: expected one JSON object a line"),
         ('{"en": "a", "de": "b"}\n{"en": "a"}', ':2: "de" is missing'),
+        ('[{"en": "a", "de": "b"}]', ":1: expected one JSON object a line"),
         ('{"en": "a", "de": ["b"]}', ':1: "de" is not text'),
         ('{"en": "a", "de": "\\ud83d"}', ':1: "de" is not text'),
         pytest.param('{"en": "a", "de": "b"}\n' + "[" * 99_999, ":2: expected one", id="deep"),

@@ -24,6 +24,7 @@ from ablations.data.held_out import read_held_out
 from ablations.data.languages import tokenizer_for
 from ablations.data.prepared import dev_set_of, prepare, vocabulary_of
 from ablations.data.subwords import Subwords, WordByWord
+from ablations.data.summary import summarise
 from ablations.model.transformer import Transformer
 from ablations.tokens import EOS, MAX_PIECES
 from ablations.training import evaluation
@@ -115,6 +116,7 @@ def test_concatenation_joins_every_set_and_loses_no_pair_to_the_length_limit():
     assert data.source.lengths.min() > MAX_PIECES / 2 < MAX_PIECES < data.source.lengths.max()
     other = read_held_out(write_aligned("c", dev), data.subwords, config)
     assert [pairs_of(x) for x in (*data.held_out.values(), other)] == [joined(dev)] * 3
+    assert summarise(config)["train"]["beyond_positions"] == (data.source.lengths > 256).sum() > 0
     assert config.label() == "own en-de corpus (concatenated, 32 pairs to a line)"
 
 
@@ -177,6 +179,8 @@ def test_a_long_line_is_scored_apart_from_short_ones():
 
 def test_bleu_splits_words_as_the_target_language_needs(monkeypatch):
     pairs = [(a, "".join(chr(0x4E00 + ord(c)) for c in b)) for a, b in sentences()]
+    with pytest.raises(UserError, match=r'script without spaces.*"data\.target"'):
+        prepare(on(pairs, pairs[:9]))
     data = prepare(on(pairs, pairs[:9], target="zh-CN"))
     dev = data.held_out["dev"]
     nearly = [line[:-1] for line in dev.references]

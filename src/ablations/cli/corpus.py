@@ -43,11 +43,13 @@ def _training(train: dict[str, Any], data: DataConfig) -> list[str]:
     dropped = train["dropped"]
     shown = [key for key in reasons if dropped[key] or key not in ("held_out", "train_fraction")]
     kept = train["read"] - sum(dropped.values())
+    long = f"line(s) of over {MAX_PIECES} pieces, whose ends learned positions cannot tell apart"
     return [
         f"train: {train['read']:,} pairs read, {kept:,} kept, {train['read'] - kept:,} dropped",
         *(f"{dropped[key]:>11,}  {reasons[key]}" for key in shown),
         f"  first {data.source}: {_quoted(train['first'][0])}",
         f"  first {data.target}: {_quoted(train['first'][1])}",
+        *([f"train: {train['beyond_positions']:,} {long}"] if train["beyond_positions"] else []),
     ]
 
 

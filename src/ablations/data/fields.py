@@ -23,7 +23,7 @@ def read_json_lines(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
             try:
                 # Not strict, which would refuse a tab or carriage return inside a sentence.
                 record = json.loads(line, strict=False, parse_int=str, parse_float=str)
-                if isinstance(record, list):
+                if isinstance(record, list) and not any(isinstance(x, dict) for x in record):
                     record = {str(n): value for n, value in enumerate(record, 1)}
                 fields = _flat(record)
             except (ValueError, AttributeError, RecursionError):
@@ -71,7 +71,8 @@ def _pairs(path: Path, records: Records, data: DataConfig) -> Iterator[tuple[str
         return
     names = list(dict.fromkeys(name for _, record in head for name in record))
     rows = [[str(record.get(name) or "") for name in names] for _, record in head]
-    source, target = (names[n] for n in columns.choose(names, rows, data, f"{path}:{head[0][0]}"))
+    chosen = columns.choose(names, rows, data, path, head[0][0], in_order=False)
+    source, target = (names[n] for n in chosen)
 
     def text(number: int, record: dict[str, Any], name: str) -> str:
         value = record.get(name, ...)

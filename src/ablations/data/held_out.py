@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ablations.config.schema import DataConfig
 from ablations.data.batching import Sentences
-from ablations.data.languages import tokenizer_for
+from ablations.data.languages import check_tokenizer, tokenizer_for
 from ablations.data.pairs import Pair, read_files
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
@@ -32,6 +32,7 @@ def held_out_of(pairs: Sequence[Pair], subwords: Subwords, data: DataConfig, nam
         [" ".join(pair[side] for pair in group if pair[side]) for group in groups]
         for side in (0, 1)
     )
+    check_tokenizer(data, references, name)
     source, target = (encode_lines(side, subwords, name) for side in (lines, references))
     return HeldOut(source, target, lines, references, tokenizer_for(data))
 

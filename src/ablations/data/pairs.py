@@ -8,7 +8,7 @@ from itertools import chain, islice, repeat, zip_longest
 from pathlib import Path
 
 from ablations.config.schema import DataConfig
-from ablations.data import columns
+from ablations.data import columns, sgml
 from ablations.data.fields import read_json_lines, read_parquet
 from ablations.data.languages import code_of
 from ablations.data.tables import read_table
@@ -42,7 +42,7 @@ def aligned(
     source: Path, target: Path, encoding: str | None = None, errors: str = "strict"
 ) -> Iterator[Pair]:
     """Line by line. Either file may end in more blank lines than the other."""
-    sides = (map(str.strip, read_lines(path, encoding, errors)) for path in (source, target))
+    sides = (_sentences(path, encoding, errors) for path in (source, target))
     for left, right in zip_longest(*sides):
         if left is not None and right is not None:
             yield left, right
@@ -57,6 +57,15 @@ def aligned(
 def chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
     stream = iter(pairs)
     return iter(lambda: list(islice(stream, _CHUNK)), [])
+
+
+def _sentences(path: Path, encoding: str | None, errors: str) -> Iterator[str]:
+    lines = read_lines(path, encoding, errors)
+    first = list(islice(lines, 1))
+    lines = chain(first, lines)
+    if _suffix(path) in ("sgm", "sgml") or any(map(sgml.begins, first)):
+        return iter(sgml.segments(lines))
+    return map(str.strip, lines)
 
 
 def _of_two_files(paths: list[Path], data: DataConfig) -> Iterator[Pair]:
@@ -99,7 +108,7 @@ def _one_line(cell: str) -> str:
 
 def _begins_with_json(path: Path, data: DataConfig) -> bool:
     with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(next(read_lines(path, data.encoding), "")), dict)
+        return isinstance(json.loads(next(read_lines(path, data.encoding), "")), dict | list)
     return False
 
 
@@ -127,5 +136,5 @@ def _without_blank_end(pairs: Iterable[Pair]) -> Iterator[Pair]:
 
 def _count_lines(path: Path, encoding: str | None, errors: str) -> int:
     """Up to the last that is not blank."""
-    lines = enumerate(read_lines(path, encoding, errors), 1)
-    return max((number for number, line in lines if line.strip()), default=0)
+    lines = enumerate(_sentences(path, encoding, errors), 1)
+    return max((number for number, line in lines if line), default=0)

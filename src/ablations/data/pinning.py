@@ -22,7 +22,7 @@ from ablations.data.progress import counting
 from ablations.errors import UserError
 from ablations.files import cache_folder
 
-READER = 1
+READER = 2
 """Goes up when a change to the code alters which pairs a file gives."""
 NEARBY = Path("runs", ".data")
 """Notes for a worker that shares the working directory, but not the cache."""

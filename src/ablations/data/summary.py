@@ -46,7 +46,6 @@ def summarise(data: DataConfig) -> dict[str, Any]:
             "read": len(sources),
             **_lengths(*sides),
             "blank": int((held_out.source.lengths == 1).sum()),
-            "beyond_positions": int((np.maximum(*(s.lengths for s in sides)) > MAX_PIECES).sum()),
             "unknown_pieces": sum(int((side.ids == UNK).sum()) for side in sides),
             "in_train": len(seen),
             "in_train_examples": [sources[n] for n in seen[:_EXAMPLES]],
@@ -70,4 +69,5 @@ def _lengths(source: Sentences, target: Sentences) -> dict[str, Any]:
         "pairs": len(source.lengths),
         "source": spread(source.lengths),
         "target": spread(target.lengths),
+        "beyond_positions": int((np.maximum(source.lengths, target.lengths) > MAX_PIECES).sum()),
     }

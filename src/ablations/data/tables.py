@@ -5,18 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 
 from ablations.config.schema import DataConfig
-from ablations.data import columns
+from ablations.data import columns, headers
+from ablations.data.headers import MOST_TITLES, Row
 from ablations.errors import UserError
 from ablations.text import MAX_LINE, read_lines
 
-Row = tuple[int, list[str]]
-"""The line that it begins on, and its cells."""
-
-_HEAD, _MOST_TITLES, _MOST_LINES_A_ROW = 200, 20, 100
+_HEAD, _MOST_LINES_A_ROW = 200, 100
 # The csv module refuses a carriage return inside a line. No decoded text holds this stand-in.
 _RETURN = "\ud800"
 _QUOTED = r'"(?:[^"]|"")*+"'
@@ -33,12 +31,14 @@ def read_table(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
     if quoted is None:
         quoted = delimiter != "\t" or _uses_quotes(read_lines(path, data.encoding))
     rows = _rows(path, read_lines(path, data.encoding), delimiter, quoted)
-    line, names, head = _split_off_header(list(islice(rows, _HEAD)), data)
+    line, names, head = headers.split_off(path, list(islice(rows, _HEAD)), data)
     if not head:
         return
-    source, target = columns.choose(names, [cells for _, cells in head], data, f"{path}:{line}")
+    source, target = columns.choose(names, [cells for _, cells in head], data, path, line)
     width = len(names) if names else Counter(len(cells) for _, cells in head).most_common(1)[0][0]
     needed, sign = max(source, target) + 1, "tab" if delimiter == "\t" else f'"{delimiter}"'
+    # A row wider than its header may have slipped, so that the names no longer hold.
+    by_number = columns.numbers(data)
     for line, cells in chain(head, rows):
         if len(cells) < needed:
             if "".join(cells).strip():
@@ -46,10 +46,11 @@ def read_table(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
                     f"{path}:{line}: {len(cells)} column(s) where {needed} are needed; "
                     f'add the missing {sign}, or check "data.delimiter" and "data.quoted"'
                 )
-        elif len(cells) > width and not data.columns and "".join(cells[width:]).strip():
+        elif len(cells) > width and not by_number and "".join(cells[width:]).strip():
             raise UserError(
                 f"{path}:{line}: {len(cells)} columns where other rows have {width}; if a sentence "
-                f'holds a {sign}, quote it; to ignore the rest of a row, set "data.columns"'
+                f'holds a {sign}, quote it; to ignore the rest of a row, set "data.columns" to two '
+                "numbers"
             )
         elif cells != names:  # files joined by `cat` repeat their header
             yield cells[source], cells[target]
@@ -88,7 +89,7 @@ def _delimiter(path: Path, start: list[str], data: DataConfig) -> str:
         with suppress(UserError):  # the wrong one, or the sample ends inside a cell
             for _, cells in _rows(path, start, delimiter, quoted=delimiter != "\t"):
                 rows.append(cells)
-        if any(columns.by_name(cells, data) for cells in rows[:_MOST_TITLES]):
+        if any(columns.by_name(cells, data) for cells in rows[:MOST_TITLES]):
             return delimiter
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
         agreeing = widths.total() if delimiter == "\t" else max(widths.values(), default=0)
@@ -135,43 +136,3 @@ def _uses_quotes(lines: Iterator[str]) -> bool:
         is_bare = re.search(r"[^\W\d]", outside) is not None
         bare_rows, quoted_rows = bare_rows + is_bare, quoted_rows + (not is_bare)
     return needed or (quoted_rows > bare_rows and bare_rows <= 1)  # the header may be bare
-
-
-def _split_off_header(head: list[Row], data: DataConfig) -> tuple[int, list[str] | None, list[Row]]:
-    """The line on which the table begins, its column names if any, and its first rows."""
-    full = [n for n, (_, cells) in enumerate(head[:_MOST_TITLES]) if _filled(cells) > 1]
-    if data.header is not False:
-        # Further down, "source, target" is more likely a pair than a header.
-        headers = [n for n in full[:4] if columns.by_name(head[n][1], data)]
-        headers += [n for n in full[:1] if data.header or columns.is_header(head[n][1])]
-        for n in headers:
-            if data.header or not _recurs(head[n][1], head[n + 1 : n + 2]):
-                return head[n][0], head[n][1], head[n + 1 :]
-    first = _after_titles(head[: full[0] + 1]) if full else 0
-    return (head[first][0] if head else 1), None, head[first:]
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _recurs(cells: list[str], below: list[Row]) -> bool:
-    """Some tables name the language in every row: `eng, Go., deu, Geh.`"""
-    return any(
-        row != cells and any(a == b and a[:1].isalpha() for a, b in zip(cells, row, strict=False))
-        for _, row in below
-    )
-
-
-def _after_titles(top: list[Row]) -> int:
-    """Where the pairs begin, among the rows up to the first full one.
-
-    A title that a spreadsheet has padded looks like a pair with an empty side. It is known by the
-    empty row below it.
-    """
-    first = 0
-    for n, ((line, cells), (next_line, _)) in enumerate(pairwise(top)):
-        is_gap = not _filled(cells) or next_line > line + 1
-        if is_gap or len(cells) == 1 or cells[0] == "sep=":
-            first = n + 1
-    return first

@@ -1,6 +1,5 @@
 """The paper's corpus, WMT14 English-German (section 5.1), from the archives that WMT publishes."""
 
-import re
 import shutil
 import tarfile
 import tempfile
@@ -11,7 +10,6 @@ from typing import NamedTuple
 from ablations.data.download import DataUnavailable, fetch
 from ablations.data.pairs import Pair, aligned
 from ablations.data.progress import showing
-from ablations.text import read_lines
 
 URL = "https://www.statmt.org"
 
@@ -83,11 +81,8 @@ def read(split: str) -> Iterator[Pair]:
     for archive, path in zip(archives, paths, strict=True):
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="unpacked-") as folder:
             english, german = _extract(path, archive.members, Path(folder))
-            if split == "train":
-                # The checksum has vouched for the bytes, so there is nothing for a user to mend.
-                yield from aligned(english, german, errors="replace")
-            else:
-                yield from zip(_segments(english), _segments(german), strict=True)
+            # The checksum has vouched for the bytes, so there is nothing for a user to mend.
+            yield from aligned(english, german, errors="replace")
 
 
 def _extract(path: Path, members: tuple[str, str], folder: Path) -> list[Path]:
@@ -109,10 +104,3 @@ def _extract(path: Path, members: tuple[str, str], folder: Path) -> list[Path]:
     if missing:
         raise DataUnavailable(f"{path} lacks {min(missing)}; delete it, and get it again")
     return list(files.values())
-
-
-def _segments(path: Path) -> list[str]:
-    """As sacreBLEU reads them. The files are not well-formed XML, and entities stay as they are."""
-    text = "\n".join(read_lines(path, errors="replace"))
-    found = re.findall(r"<seg\b[^>]*>(.*?)</seg>", text, re.DOTALL | re.IGNORECASE)
-    return [" ".join(segment.split()) for segment in found]
