@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import optuna
+import psutil
 import pytest
 import services
 from commands import finish, run, start, step_reached, until, weights, write_tiny
@@ -87,6 +88,20 @@ def test_a_run_spans_nodes_and_a_cancelled_job_is_named(slurm):
     ask("scancel", *queue())
     assert "its Slurm job ended as CANCELLED" in finish(sweep, 1)[1]
     assert (queue(), stops()) == ([], 1)
+
+
+@on_slurm
+def test_a_run_that_is_killed_with_no_coordinator_there_is_shown_as_failed(slurm):
+    run(*ON_SLURM, "train.steps=1000000", "--detach")
+    until(step_reached)
+    listed = ask("scontrol", "listpids", *queue()).splitlines()[1:]
+    processes = [psutil.Process(int(line.split()[0])) for line in listed]
+    max(
+        (p for p in processes if "submitit.core._submit" in p.cmdline()),
+        key=lambda p: len(p.parents()),
+    ).kill()
+    until(lambda: not queue())
+    assert "its process was killed" in run("status")[0]
 
 
 @on_slurm

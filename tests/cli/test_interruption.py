@@ -1,6 +1,7 @@
 """Nothing is lost, however a command or a run ends."""
 
 import json
+import re
 import resource
 import signal
 from pathlib import Path
@@ -107,9 +108,7 @@ def test_a_disk_that_takes_no_more_and_a_cut_off_checkpoint_are_named_and_harm_n
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
 
-    assert "File too large: weights.ckpt" in run(*SWEEP, status=1, preexec_fn=limit)[1].replace(
-        "'", ""
-    )
+    assert re.search("File too large: .*weights.ckpt", run(*SWEEP, status=1, preexec_fn=limit)[1])
     assert not list(Path().rglob("*.partial"))
     (failure,) = Study("s").failures().values()
     Path("runs/s", failure.id, "resume.ckpt").write_bytes(b"PK\x03\x04 cut off")

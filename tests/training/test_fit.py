@@ -123,6 +123,17 @@ def test_scoring_that_runs_out_of_memory_takes_smaller_batches(data):
     assert translate(model, dev.source, decode) == whole[1]
 
 
+def test_a_resumed_run_keeps_its_size_of_pass_unless_a_smaller_one_is_asked_for(data):
+    def stop(_):
+        signal.raise_signal(signal.SIGTERM)
+
+    for asked, used in ((40, 40), (90, 40), (None, 40), (20, 20)):
+        with pytest.raises(Stopped):
+            changes = {"train.eval_every": 1}
+            trained(data, changes, CPU._replace(micro_tokens=asked), stop)
+        assert load_state(Path("resume.ckpt"))["ranks"][0]["micro_tokens"] == used
+
+
 def test_a_checkpoint_of_format_1_carries_on(data):
     stored = Path(__file__).parents[1] / "released/resume-1"
     config, dev, points = load_config(stored / "old.yaml"), data.held_out["dev"], []

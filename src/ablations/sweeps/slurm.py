@@ -22,16 +22,27 @@ from ablations.errors import UserError, require, suggest
 from ablations.records import Record
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
+from ablations.sweeps.search_driver import OPEN_AT_ONCE
 from ablations.training import batch_job
 from ablations.training.crew import ENVIRONMENT, TAKEN
 from ablations.training.job import Job
 from ablations.training.placement import Slot
 
 DEFAULT_MINUTES = 240
-_SEARCH_WIDTH = 8
+_SECONDS_FOR_FILES = 90
+"""A network file system may show a finished job's record only so much later."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
 _HOPELESS = ("Partition", "BadConstraints", "Invalid", "JobHeld", "launch failed")
-_OURS = ("job-name", "ntasks", "ntasks-per-node", "signal", "array", "output", "no-requeue")
+_OURS: tuple[str, ...] = (
+    "job-name",
+    "ntasks",
+    "ntasks-per-node",
+    "signal",
+    "array",
+    "output",
+    "no-requeue",
+)
+_OURS += ("chdir", "clusters", "cluster")
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +55,14 @@ class SlurmExecutor:
             raise UserError("--executor slurm: sbatch is not on the PATH; run this on a login node")
         self._plan, self._prefix = plan, f"ablations-{digest(str(plan.study.runs.resolve()), 6)}-"
         self._slot, self._sbatch = _resources(options)
-        self.width = options.jobs or len(plan.jobs) + _SEARCH_WIDTH * bool(plan.searches)
+        drawn = sum(OPEN_AT_ONCE * max(1, len(search.seeds)) for search in plan.searches)
+        self.width = options.jobs or len(plan.jobs) + drawn
         self.place = f"Slurm ({self._slot.accelerator})"
         self._jobs: dict[str, Job] = {}
         self._unsent: list[Job] = []
+        self._cancelled: set[str] = set()
+        self._gone: dict[str, tuple[str, float]] = {}
+        """For jobs that have left the queue: how, and until when to wait for their files."""
         self._queue = self._read_queue()
         """Slurm's ids, by ours."""
         self._pause, self._next_look = float(_SHORTEST_PAUSE), 0.0
@@ -70,6 +85,7 @@ class SlurmExecutor:
             self._unsent.remove(job)
         elif job.id in self._queue:
             subprocess.run(["scancel", self._queue[job.id]], check=False)
+            self._cancelled.add(job.id)
 
     def wait(self, seconds: float) -> list[tuple[Job, str]]:
         if self._unsent:
@@ -83,13 +99,20 @@ class SlurmExecutor:
             self._queue = self._read_queue()
         except UserError as error:  # a busy controller; the jobs are still there
             log.warning("%s", error)
-        gone = [self._jobs.pop(run_id) for run_id in self._jobs.keys() - self._queue.keys()]
-        self._pause = _SHORTEST_PAUSE if gone else min(_LONGEST_PAUSE, 1.1 * self._pause)
-        self._next_look = time.monotonic() + self._pause
-        return [(job, self._ending(job, before.get(job.id, ""))) for job in gone]
+        now, ended = time.monotonic(), []
+        for job in [job for job in self.running if job.id not in self._queue]:
+            if job.id not in self._gone:
+                ending = self._ending(job, before.get(job.id, ""))
+                self._gone[job.id] = ending, now + _SECONDS_FOR_FILES * ("COMPLETED" in ending)
+            if job.outcome() or now >= self._gone[job.id][1]:
+                ended.append((self._jobs.pop(job.id), self._gone.pop(job.id)[0]))
+        self._pause = _SHORTEST_PAUSE if ended else min(_LONGEST_PAUSE, 1.1 * self._pause)
+        self._next_look = now + self._pause
+        return ended
 
     def close(self) -> None:
-        if ids := sorted(self._queue[run_id] for run_id in self._jobs.keys() & self._queue.keys()):
+        staying = (self._jobs.keys() & self._queue.keys()) - self._cancelled
+        if ids := sorted(self._queue[run_id] for run_id in staying):
             log.warning(
                 "%d job(s) stay with Slurm, and the same command attaches to them again. "
                 "To stop them: scancel %s",
@@ -166,7 +189,7 @@ def _resources(options: Options) -> tuple[Slot, dict[str, Any]]:
     sbatch = {str(key).lstrip("-").replace("_", "-"): v for key, v in options.slurm.items()}
     for key, value in sbatch.items():
         if key in _OURS:
-            raise UserError(f"--slurm {key}: this is set for you; drop it")
+            raise UserError(f"--slurm {key}: runs are found and followed through this; drop it")
         if not re.fullmatch(r"[a-z][a-z-]+", key) or not str(value).isprintable():
             raise UserError(f"--slurm {key}: expected an option of sbatch, such as account=lab")
     if not str(sbatch.setdefault("nodes", 1)).isdigit() or not (nodes := int(str(sbatch["nodes"]))):

@@ -6,7 +6,8 @@ import subprocess
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ablations.training.crew import Crew, import_libraries
+from ablations.records import Study
+from ablations.training.crew import TAKEN, Crew, import_libraries
 from ablations.training.job import Job
 from ablations.training.placement import Rank, Slot
 
@@ -31,6 +32,8 @@ def serve(job_json: str, slot_json: str) -> None:
     attempt = f"{slurm_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     node, nodes = (int(os.environ[name]) for name in ("SLURM_NODEID", "SLURM_JOB_NUM_NODES"))
     meeting = job.folder.resolve() / f"meeting-{attempt}"
+    if not node:  # of the try before Slurm requeued this job
+        Study(job.study).forget_failure(job.id)
     import_libraries()
     before = job.progress()
     with closing(Crew(job, slot, Rank(0, slot.devices, node, nodes, str(meeting)))) as crew:
@@ -46,8 +49,12 @@ def serve(job_json: str, slot_json: str) -> None:
             ending_path(job).write_text(f"{attempt} {ending}")
     if not node:
         meeting.unlink(missing_ok=True)
-        if signals and not job.outcome():
+        if job.outcome() or ending == TAKEN:
+            return
+        if signals:
             _requeue(slurm_id)
+        else:  # no coordinator may be there to say so
+            job.fail("crashed", ending)
 
 
 def _heard(job: Job, attempt: str) -> str | None:

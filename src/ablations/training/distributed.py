@@ -2,6 +2,7 @@
 
 import os
 import sys
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -42,9 +43,11 @@ class Peers:
         if rank.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         cuda = hardware.device.type == "cuda"
+        store = distributed.FileStore(rank.meeting, rank.world)
+        store.set_timeout(timedelta(minutes=30))  # a node may have to prepare the corpus first
         distributed.init_process_group(
             "nccl" if cuda else "gloo",
-            store=distributed.FileStore(rank.meeting, rank.world),
+            store=store,
             rank=rank.number,
             world_size=rank.world,
             device_id=hardware.device if cuda else None,

@@ -56,7 +56,8 @@ class Resumable(pl.Callback):
         for part, state in zip(_parts(trainer), saved["parts"], strict=True):
             part.load_state_dict(state)
         for own in saved["ranks"][rank.number : rank.number + 1]:
-            module.micro_tokens = own["micro_tokens"] or module.micro_tokens
+            sizes = own["micro_tokens"], module.micro_tokens  # a smaller one is asked for to fit
+            module.micro_tokens = min(filter(None, sizes), default=None)
             if module.device.type in own["random"]:
                 generator(module.device).set_state(own["random"][module.device.type])
 

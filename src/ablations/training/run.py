@@ -9,7 +9,7 @@ import numpy as np
 
 from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
-from ablations.files import write_text
+from ablations.files import is_sound_zip, write_text
 from ablations.records import Failure, Record, Study
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
@@ -61,6 +61,8 @@ def run(job: Job, slot: Slot, rank: Rank) -> None:
 
 def assist(job: Job, slot: Slot, rank: Rank) -> None:
     """Any other rank. It only adds its gradients."""
+    if is_sound_zip(job.weights):
+        return  # rank 0 has only to score them
     try:
         data, hardware = prepare(job.config.data), _hardware(job, slot, rank)
         dev = data.held_out["dev"]
