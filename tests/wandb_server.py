@@ -22,7 +22,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.received, self.runs, self.sweeps, self.files = [], {}, {}, {}
-        self.hanging = False
+        self.hanging, self.should_stop = False, lambda run: False
         self._lock = threading.Lock()
 
     def variables(self):
@@ -77,9 +77,7 @@ class StandIn(ThreadingHTTPServer):
 
     def UpsertSweep(self, sent):
         name, config = f"sweep{len(self.sweeps)}", yaml.safe_load(sent["config"])
-        axes = {k: s.get("values", [s.get("value")]) for k, s in config["parameters"].items()}
-        points = [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
-        points = points[: config.get("run_cap")]
+        points = _points(config)[: config.get("run_cap")]
         self.sweeps[name] = {"text": sent["config"], "config": config, "points": points}
         sweep = {"name": name, "project": PROJECT}
         return {"upsertSweep": {"sweep": sweep, "configValidationWarnings": []}}
@@ -100,6 +98,9 @@ class StandIn(ThreadingHTTPServer):
     def Heartbeat(self, sent):
         """Hands an idle agent the next point, whatever the sweep's method."""
         points, commands = self.sweeps[sent["id"]]["points"], []
+        for run_id in json.loads(sent["runState"]):
+            if self.should_stop(self.runs.get(run_id, {"history": []})):
+                commands.append({"type": "stop", "run_id": run_id})
         if not json.loads(sent["runState"]):
             commands = [{"type": "exit"}]
             if points:
@@ -113,7 +114,12 @@ class StandIn(ThreadingHTTPServer):
             return {"project": None}
         nodes = (
             {"id": name, "name": name, "state": "finished", "config": run["config"]}
-            | {"sweepName": None, "summaryMetrics": "{}", "systemMetrics": "{}"}
+            | {
+                "jobType": run["jobType"],
+                "sweepName": None,
+                "summaryMetrics": "{}",
+                "systemMetrics": "{}",
+            }
             for name, run in self.runs.items()
         )
         return {"project": {"runCount": len(self.runs), "runs": _page(nodes)}}
@@ -129,6 +135,13 @@ class StandIn(ThreadingHTTPServer):
 
     def _file_url(self, run, name):
         return f"{self.url}/stored/{run}/{quote(name)}"
+
+
+def _points(spec):
+    if "parameters" not in spec:
+        return spec.get("values", [spec.get("value")])
+    axes = {key: _points(each) for key, each in spec["parameters"].items()}
+    return [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
 
 
 def _page(nodes):

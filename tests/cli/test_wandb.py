@@ -100,6 +100,16 @@ def test_ctrl_c_saves_an_agents_run_and_optuna_takes_over_if_wandb_is_down(wandb
     assert len(Study("s").records()) == 1
 
 
+@pytest.mark.slow
+def test_a_point_that_wandb_stops_early_is_pruned_and_not_finished_afterwards(wandb_server):
+    stopping = "metric: {name: train/loss}\nearly_terminate: {type: hyperband, min_iter: 1}"
+    write_tiny("{train.steps: {value: 1000000}}", f"method: grid\n{stopping}")
+    wandb_server.should_stop = lambda _: step_reached() > 50
+    command = [*SWEEP, "--backend=wandb", "--study=s"]
+    assert "1 pruned" in run(*command, env=os.environ | wandb_server.variables())[0]
+    assert [failure.kind for failure in Study("s").failures().values()] == ["pruned"]
+
+
 def test_without_a_login_the_backend_says_how_to_get_one():
     write_tiny()
     assert "run `wandb login`" in run(*SWEEP, "--backend=wandb", status=2)[1]

@@ -13,8 +13,10 @@ from studies import planned
 
 from ablations import UserError
 from ablations.config.yaml_files import parse_yaml
+from ablations.records import Trial
+from ablations.reports.search_trials import Standing
 from ablations.sweeps.files import parse_sweep
-from ablations.sweeps.sampling import Past, draw
+from ablations.sweeps.sampling import draw
 
 METRIC = "metric: {name: dev/bleu, goal: maximize}"
 
@@ -24,11 +26,16 @@ def sweep(spec="{value: 1}", method="random", rest=""):
     return parse_sweep("mine", parse_yaml(text.encode(), "mine.yaml"), "mine.yaml")
 
 
+def closed(drawn, number, score=None):
+    trial = Trial(search="s", key="k", number=number, point={}, drawn=drawn, runs=[])
+    return Standing(trial, "failed" if score is None else "complete", [], score)
+
+
 def values(spec, count=1500):
     search, past, found = sweep(spec), [], []
     for _ in range(count):
         found.append(search.point(drawn := draw(search, past))["x"])
-        past.append(Past(drawn, None, False))
+        past.append(closed(drawn, len(past)))
     return found
 
 
@@ -120,8 +127,8 @@ def test_bayes_closes_in_on_the_best_and_keeps_away_from_failures():
         search, past = sweep("{min: 0.0, max: 10.0}", method, METRIC), []
         for _ in range(50):
             x = (drawn := draw(search, past))["x"]
-            past.append(Past(drawn, -abs(x - 2) if x < 6 else None, False))
-        found[method] = np.array([trial.drawn["x"] for trial in past[25:]])
+            past.append(closed(drawn, len(past), -abs(x - 2) if x < 6 else None))
+        found[method] = np.array([each.trial.drawn["x"] for each in past[25:]])
     assert np.median(abs(found["bayes"] - 2)) < 0.5 * np.median(abs(found["random"] - 2))
     assert (found["bayes"] >= 6).sum() < 0.5 * (found["random"] >= 6).sum()
 

@@ -111,6 +111,29 @@ def test_the_cap_counts_points_and_a_search_carries_on_where_it_stopped(sweep):
     assert [trial.state.name for trial in logged()] == ["COMPLETE"] * 13
 
 
+def test_bayes_waits_for_scores_however_many_slots_there_are(sweep, monkeypatch):
+    widths, wait = [], MadeUp.wait
+    monkeypatch.setattr(MadeUp, "width", 32)
+    monkeypatch.setattr(
+        MadeUp, "wait", lambda self, s: widths.append(len(self.turns)) or wait(self, s)
+    )
+    write_tiny(DROPOUT, f"method: bayes\nrun_cap: 12\n{METRIC}")
+    assert len(sweep(seeds=1)) == 12
+    assert max(widths) == 3
+
+
+@pytest.mark.parametrize("journal_too", [False, True])
+def test_a_damaged_trial_comes_back(sweep, journal_too):
+    write_tiny(DROPOUT, "method: random\nrun_cap: 3")
+    sweep(seeds=1)
+    before, study = trials(), Study("tiny")
+    study.trial_path(min(study.trials(), key=lambda trial: trial.number)).write_text("{")
+    if journal_too:
+        Path("runs/tiny/optuna.journal").unlink()
+    assert sweep(seeds=1) == []
+    assert trials().equals(before)
+
+
 def test_a_random_search_repeats_and_more_seeds_reuse_its_runs(sweep):
     write_tiny(DROPOUT, "method: random\nrun_cap: 3")
     first, second = sweep(seeds=1), sweep(seeds=2)
@@ -162,6 +185,9 @@ def test_a_search_without_a_cap_ends_when_it_finds_nothing_new(sweep, monkeypatc
     monkeypatch.setattr("ablations.sweeps.search_driver._MOST_IDLE_DRAWS", 10)
     write_tiny("{model.heads: {values: [1, 2]}}", "method: random")
     assert len(sweep(seeds=1)) == 2
+    drawn = len(trials())
+    assert (sweep(seeds=1), len(trials())) == ([], drawn)
+    assert "over 2 distinct" in search.build(Study("tiny"))["mine-importances"].notes[0]
 
 
 @pytest.mark.parametrize("fail_fast", [False, True])

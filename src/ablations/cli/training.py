@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ablations.cli import listing, output
 from ablations.config.changes import parse_overrides
+from ablations.errors import RunFailed
 from ablations.records import Record
 from ablations.sweeps import requests
 from ablations.sweeps.backends import carry_out
@@ -40,6 +41,9 @@ def sweep(
         if plan.study.exists():
             show_table(searches=True)
         print("Stopped. The same command carries on from here.", file=sys.stderr)
+        raise
+    except RunFailed:  # a search has lost its storage
+        show_table(searches=True)
         raise
     if not options.detach:
         output.conclude(plan.study, list(plan.sweeps), stderr=as_json)

@@ -93,7 +93,7 @@ def _short(value: Any) -> str:
 
 
 def _importances(search: Search, found: list[Standing], subject: str) -> Table | None:
-    scored = [each for each in found if each.score is not None]
+    scored = [*{tuple(s.trial.runs): s for s in found if s.score is not None}.values()]
     varied = [key for key in search.axes if len({each.trial.drawn[key] for each in scored}) > 1]
     if not varied or len({each.score for each in scored}) < 2:
         return None
@@ -111,8 +111,8 @@ def _importances(search: Search, found: list[Standing], subject: str) -> Table |
         shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=varied)
     frame = pd.DataFrame(shares.items(), columns=["parameter", "importance"])
     note = (
-        f"PED-ANOVA over {len(scored)} complete trials: how far the best quarter of them stands "
-        "out from the rest on each axis. The shares sum to 100%, and are rough below 30 trials."
+        f"PED-ANOVA over {len(scored)} distinct points: how far the best quarter of them stands "
+        "out from the rest on each axis. The shares sum to 100%, and are rough below 30 points."
     )
     rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
     title = f"What mattered in {subject}"

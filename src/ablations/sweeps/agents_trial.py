@@ -26,7 +26,7 @@ from ablations.training.job import Job
 log = logging.getLogger(__name__)
 
 
-class _StoppedByAgent(KeyboardInterrupt):
+class _Terminated(KeyboardInterrupt):
     pass
 
 
@@ -40,23 +40,30 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
         except UserError as error:  # another of its points is at fault, and its trial will say so
             log.warning("this run will be listed apart from its sweep: %s", error)
     (job,) = plan.jobs
-    if sweep and sweep.ladder and trial:
-        signal.signal(signal.SIGTERM, _raise_stopped)  # how an agent stops a run early
+    agent = os.getppid()
+    if sweep and sweep.ladder:
+        signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         trained = carry_out(plan, console, options)
-    except _StoppedByAgent:
-        if trial and not job.outcome():
+    except _Terminated:
+        # An agent stops a run early with SIGTERM. So does a cluster, but it ends the agent too.
+        if sweep and trial and os.getppid() == agent and _is_at_a_rung(sweep, job):
             cause = "W&B stopped it early"
             plan.study.save_trial(trial.model_copy(update={"dropped": "pruned", "cause": cause}))
-            job.checkpoint.unlink(missing_ok=True)
-            job.fail("pruned", cause)
+            job.fail("pruned", cause)  # the checkpoint stays, in case that is wrong
         raise
     if not trained and (outcome := job.outcome()):
         _replay(job, outcome)
 
 
-def _raise_stopped(*_: object) -> None:
-    raise _StoppedByAgent
+def _raise_terminated(*_: object) -> None:
+    raise _Terminated
+
+
+def _is_at_a_rung(sweep: Sweep, job: Job) -> bool:
+    logged = sum(sweep.goal.metric in point for point in job.history())
+    rungs = sweep.ladder.rungs if sweep.ladder else ()
+    return not job.outcome() and any(rung <= logged for rung in rungs)
 
 
 def _sweep() -> Sweep | None:
@@ -88,7 +95,10 @@ def _enrol(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | None:
         stored = (s for s in study.searches() if s.name == sweep.name)
         same = (s for s in stored if s.version == search_of(plan.base, sweep, s.seeds).version)
         search = next(same, search_of(plan.base, sweep, seeds))
-        number, key = len(trials_of(study, search)), digest(os.environ.get("WANDB_RUN_ID"))
+        trials = trials_of(study, search)
+        if sweep.method == "grid" and (old := [t for t in trials if t.drawn == drawn]):
+            return old[0]  # a new W&B sweep goes through the grid from its start
+        number, key = len(trials), digest(os.environ.get("WANDB_RUN_ID"))
         trial = new_trial(plan, sweep, search, values, drawn, number, key)[0]
         study.save_search(search)
         study.save_trial(trial)

@@ -55,7 +55,7 @@ def carry_out(
     if executor is None:
         return set()
     searches = [
-        SearchDriver(plan, plan.sweeps[search.name], search, storage, retry=options.retry)
+        SearchDriver(plan, plan.sweeps[search.name], search, storage, options)
         for search in plan.searches
     ]
     with closing(executor), SweepProgress(console, plan, queue, executor) as progress:
@@ -89,6 +89,8 @@ class _Work:
             for job, ending in self.executor.wait(0.1 if watching else 0.5):
                 self._end(job, ending)
             if self.options.detach:
+                if left := len(self._waiting()):
+                    log.warning("%d run(s) are not submitted yet; repeat the command later", left)
                 return
             self._review()
             self.progress.update()

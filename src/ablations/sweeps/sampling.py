@@ -4,32 +4,31 @@ import math
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from ablations.config.identity import digest
 from ablations.config.schema import Config
 from ablations.errors import UserError
-from ablations.reports.search_trials import distributions
+from ablations.reports.search_trials import Standing, distributions
 from ablations.sweeps.bases import variant
 from ablations.sweeps.files import Sweep
 
 _TRIES, _EXAMPLES = 1000, 32
 
 
-class Past(NamedTuple):
-    drawn: dict[str, Any]
-    score: float | None
-    is_open: bool
+def next_number(past: Sequence[Standing]) -> int:
+    """The lowest that is free, so that a trial which was lost is drawn again."""
+    return min(set(range(len(past) + 1)) - {each.trial.number for each in past})
 
 
-def draw(sweep: Sweep, past: Sequence[Past]) -> dict[str, Any] | None:
+def draw(sweep: Sweep, past: Sequence[Standing]) -> dict[str, Any] | None:
     """A place on each parameter's axis. None once a grid is used up."""
     if sweep.method == "grid":
-        used = {digest(trial.drawn) for trial in past}
+        used = {digest(each.trial.drawn) for each in past}
         return next((drawn for drawn in sweep.draws if digest(drawn) not in used), None)
     axes = {parameter.key: parameter.axis for parameter in sweep.parameters}
-    seed = int(digest([axes, len(past)], 8), 16)
-    scores = [trial.score for trial in past if trial.score is not None]
+    seed = int(digest([axes, next_number(past)], 8), 16)
+    scores = [each.score for each in past if each.score is not None]
     if sweep.method == "random" or len(scores) < min(10, max(3, (sweep.run_cap or 30) // 3)):
         return _evenly(axes, random.Random(seed))
     return _by_tpe(sweep, axes, past, sorted(scores, reverse=sweep.goal.maximize), seed)
@@ -65,7 +64,7 @@ def _evenly(axes: Mapping[str, Mapping[str, Any]], chance: random.Random) -> dic
 
 
 def _by_tpe(
-    sweep: Sweep, axes: dict[str, Any], past: Sequence[Past], ranked: list[float], seed: int
+    sweep: Sweep, axes: dict[str, Any], past: Sequence[Standing], ranked: list[float], seed: int
 ) -> dict[str, Any]:
     """Optuna would overlook failed trials, and draw them again; so it is shown imputed scores."""
     import optuna
@@ -75,10 +74,12 @@ def _by_tpe(
         direction="maximize" if goal.maximize else "minimize",
         sampler=optuna.samplers.TPESampler(n_startup_trials=0, seed=seed),
     )
-    for drawn, score, is_open in past:
+    for trial, state, _, score in past:
         if score is None:
             # Open trials count as bad too, which keeps parallel ones apart.
-            rule = goal.impute_while_running if is_open else goal.impute
+            rule = goal.impute_while_running if state == "open" else goal.impute
             score = ranked[0] if rule == "best" else ranked[-1]
-        study.add_trial(optuna.trial.create_trial(params=drawn, distributions=space, value=score))
+        study.add_trial(
+            optuna.trial.create_trial(params=trial.drawn, distributions=space, value=score)
+        )
     return study.ask(space).params

@@ -1,6 +1,7 @@
 """Running a search: drawing its points, naming the runs that they need, and dropping bad ones."""
 
 import logging
+import math
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -8,14 +9,17 @@ from contextlib import contextmanager
 from ablations.errors import UserError
 from ablations.records import Failure, Record, Search, Trial
 from ablations.reports.search_trials import Standing, standing, trials_of
+from ablations.stored import read_if_sound
 from ablations.sweeps import sampling
 from ablations.sweeps.files import Sweep
+from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan, new_trial, trial_jobs
 from ablations.sweeps.search_log import SearchLog
 from ablations.sweeps.states import is_settled
 from ablations.sweeps.storage import Storage
 from ablations.training.job import Job
 
+OPEN_AT_ONCE = 8
 _MOST_IDLE_DRAWS = 200
 
 log = logging.getLogger(__name__)
@@ -25,14 +29,19 @@ class SearchDriver:
     """A trial is stored as it is drawn, and any command that sees it may carry it on."""
 
     def __init__(
-        self, plan: Plan, sweep: Sweep, search: Search, storage: Storage, *, retry: bool
+        self, plan: Plan, sweep: Sweep, search: Search, storage: Storage, options: Options
     ) -> None:
         self._plan, self._sweep, self._search = plan, sweep, search
-        self._storage, self._retry = storage, retry
+        self._storage, self._retry = storage, options.retry
+        self._most_open: float = math.inf
+        if sweep.method == "bayes":  # drawn all at once, its points would learn from nothing
+            self._most_open = max(2, (sweep.run_cap or 4 * OPEN_AT_ONCE) // 4)
+        elif options.executor == "slurm" and not options.jobs:
+            self._most_open = OPEN_AT_ONCE
         self._known: dict[str, Standing] = {}
         self._open: dict[str, list[Job]] = {}
         self._reported: dict[str, int] = {}
-        self._idle_draws, self._may_draw = 0, True
+        self._may_draw = True
         self._log: SearchLog | None = None
         self.trouble: str | None = None
         """Why the search could not go on drawing."""
@@ -56,21 +65,15 @@ class SearchDriver:
         return [job for jobs in self._open.values() for job in self._needs(jobs, ended)]
 
     def draw(self) -> bool:
-        """Add a point, unless the search is over."""
+        """Add a point, unless the search is over or should wait for scores."""
         with self._guarded():
-            while self._may_draw and self._log:
-                elsewhere, scores = self._catch_up(), [s.score for s in self._known.values()]
-                past = [
-                    sampling.Past(each.trial.drawn, each.score, each.state == "open")
-                    for each in self._known.values()
-                ]
-                past += [sampling.Past(trial.drawn, None, True) for trial in elsewhere]
-                drawn = (
-                    None if self._is_over(len(past), scores) else sampling.draw(self._sweep, past)
-                )
+            while self._may_draw and self._log and len(self._open) < self._most_open:
+                elsewhere = [Standing(trial, "open", [], None) for trial in self._catch_up()]
+                past = sorted([*self._known.values(), *elsewhere], key=lambda s: s.trial.number)
+                drawn = None if self._is_over(past) else sampling.draw(self._sweep, past)
                 if drawn is None:
                     self._may_draw = False
-                elif self._begin(drawn, len(past)):
+                elif self._begin(drawn, sampling.next_number(past)):
                     return True
         return False
 
@@ -79,11 +82,12 @@ class SearchDriver:
         pruned = []
         for key, jobs in list(self._open.items()):
             trial = self._known[key].trial
+            trial = read_if_sound(self._plan.study.trial_path(trial), Trial) or trial
             if jobs[0].id in running and (cause := self._lags(trial, jobs[0])):
                 trial = trial.model_copy(update={"dropped": "pruned", "cause": cause})
                 self._plan.study.save_trial(trial)
                 pruned.append(jobs[0].id)
-            elif self._needs(jobs, ended):
+            elif not trial.dropped and self._needs(jobs, ended):  # another command may prune it
                 continue
             del self._open[key]
             self._known[key] = self._standing(trial)
@@ -98,13 +102,14 @@ class SearchDriver:
             return []
         return left[:1] if self._sweep.ladder and jobs[0] in left else left
 
-    def _is_over(self, drawn: int, scores: list[float | None]) -> bool:
+    def _is_over(self, past: list[Standing]) -> bool:
         cap, goal = self._sweep.run_cap, self._sweep.goal
-        if cap is None and self._idle_draws >= _MOST_IDLE_DRAWS:
+        earlier = {tuple(each.trial.runs) for each in past[:-_MOST_IDLE_DRAWS]}
+        if cap is None and earlier and earlier == {tuple(each.trial.runs) for each in past}:
             log.warning('the search "%s" finds no new point, and ends', self._search.name)
             return True
-        reached = any(score is not None and goal.is_reached(score) for score in scores)
-        return reached or (cap is not None and drawn >= cap)
+        reached = any(each.score is not None and goal.is_reached(each.score) for each in past)
+        return reached or (cap is not None and len(past) >= cap)
 
     def _begin(self, drawn: dict[str, object], number: int) -> bool:
         assert self._log
@@ -112,8 +117,6 @@ class SearchDriver:
         trial, jobs = new_trial(self._plan, self._sweep, self._search, point, drawn, number, key)
         if not self._log.claim(trial):
             return False
-        repeats = any(each.trial.runs == trial.runs for each in self._known.values())
-        self._idle_draws = self._idle_draws + 1 if repeats else 0
         twin = next((s.trial for s in self._known.values() if s.trial.runs == trial.runs), trial)
         if twin.dropped == "pruned":  # the same runs would fall behind again
             trial = trial.model_copy(update={"dropped": "pruned", "cause": twin.cause})
@@ -160,13 +163,11 @@ class SearchDriver:
         self._log.refresh()
         self._read_trials()
         elsewhere = self._log.take_in(self._known)
-        if self._storage.is_shared:
-            self._read_trials()
-        for key, each in self._known.items():
-            if key not in self._open and not self._log.agrees_with(each):
-                self._log.enter(each, self._curve(each.trial))
-        self._log.refresh()
-        return self._log.take_in(self._known) if self._storage.is_shared else elsewhere
+        self._read_trials()
+        behind = [s for k, s in self._known.items() if k not in self._open and self._log.lacks(s)]
+        for each in behind:
+            self._log.enter(each, self._curve(each.trial))
+        return self._catch_up() if behind else elsewhere
 
     def _read_trials(self) -> None:
         for trial in trials_of(self._plan.study, self._search):

@@ -50,22 +50,25 @@ class SearchLog:
         for key in self._by_key.keys() - set(known):
             logged = self._by_key[key]
             notes, running = logged.user_attrs, logged.state == TrialState.RUNNING
-            if notes["home"] == self._home:
-                if running:  # its command was killed before it stored the trial
-                    self._trials.close(logged.number, TrialState.FAIL)
+            trial = Trial.model_validate_json(notes["trial"])
+            if self._study.trial_path(trial).exists():  # but is damaged
+                self._study.save_trial(trial)
+            elif running and notes["home"] == self._home:  # its command died before storing it
+                self._trials.close(logged.number, TrialState.FAIL)
             elif running:
-                elsewhere.append(Trial.model_validate_json(notes["trial"]))
-            elif "parcel" in notes:
+                elsewhere.append(trial)
+            elif "parcel" in notes and notes["home"] != self._home:
                 origin = f"trial {logged.number} in the storage"
                 parcels.unpack(base64.b64decode(notes["parcel"]), self._study, origin)
-                self._study.save_trial(Trial.model_validate_json(notes["trial"]))
+                self._study.save_trial(trial)
         return sorted(elsewhere, key=lambda trial: (trial.number, trial.key))
 
-    def agrees_with(self, standing: Standing) -> bool:
-        logged = self._by_key.get(standing.trial.key)
-        if logged is None or logged.state == _STATES[standing.state]:
-            return logged is not None
-        return logged.state != TrialState.RUNNING and standing.state not in ("complete", "open")
+    def lacks(self, standing: Standing) -> bool:
+        """Whether there is news of the trial to enter."""
+        if (logged := self._by_key.get(standing.trial.key)) is None:
+            return True
+        may_change = logged.state == TrialState.RUNNING or standing.state in ("complete", "open")
+        return may_change and logged.state != _STATES[standing.state]
 
     def enter(self, standing: Standing, curve: Sequence[float]) -> None:
         """Bring one trial up to date. One that failed and is tried again is entered anew."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import optuna
 from filelock import FileLock
-from optuna.storages import BaseStorage
+from optuna.storages import BaseStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
@@ -48,7 +48,9 @@ class Storage:
         with self.lock:
             if not path.exists():
                 write_text(path, uuid.uuid4().hex)
-            return path.read_text()
+            return (
+                f"{path.read_text()}-{path.stat().st_ino}"  # a copy of the folder is another disk
+            )
 
     def study(self, name: str, *, maximize: bool) -> "Trials":
         with self.lock:
@@ -69,7 +71,8 @@ class Storage:
         if url.startswith("postgresql+psycopg:"):
             require("psycopg", "psycopg[binary]", "--storage with PostgreSQL")
         try:
-            return _patiently(lambda: optuna.storages.get_storage(url))
+            # A connection idles for a whole run, and the server may have dropped it by then.
+            return _patiently(lambda: RDBStorage(url, engine_kwargs={"pool_pre_ping": True}))
         except Exception as error:
             example = "postgresql+psycopg://user@host/database"
             raise UserError(

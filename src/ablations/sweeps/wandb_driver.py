@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from rich.console import Console
 from ablations.errors import UserError
 from ablations.files import write_text
 from ablations.records import Failure
-from ablations.reports.search_trials import trials_of
+from ablations.reports.search_trials import standing, trials_of
 from ablations.sweeps import agent, coordinator, preflight
 from ablations.sweeps.files import Sweep
 from ablations.sweeps.options import Options
@@ -50,20 +51,24 @@ def carry_out(
     started = time.time()
 
     def failed() -> set[str]:
-        paths = plan.study.results.glob("failures/[!.]*.json")
-        fresh = (plan.study.failure(p.stem) for p in paths if p.stat().st_mtime >= started)
-        return {each.id for each in fresh if isinstance(each, Failure) and each.kind != "pruned"}
+        failures = plan.study.failures().values()
+        return {each.id for each in failures if each.kind != "pruned" and is_fresh(each)}
+
+    def is_fresh(failure: Failure) -> bool:
+        with suppress(FileNotFoundError):  # an agent has just begun it again
+            return (plan.study.results / f"failures/{failure.id}.json").stat().st_mtime >= started
+        return False
 
     def giving_up() -> bool:
         return options.fail_fast and bool(failed())
 
     try:
         for sweep in plan.sweeps.values():
-            if (content := for_wandb(plan, sweep, options)).get("run_cap") == 0:
+            if _is_over(plan, sweep):
                 continue
             if not service.answers():
                 raise TimeoutError
-            path = remote.create_sweep(content)
+            path = remote.create_sweep(for_wandb(plan, sweep, options))
             with closing(_Agents(plan, path, slots)) as agents:
                 if not agents.wait(giving_up):
                     raise TimeoutError
@@ -78,6 +83,18 @@ def carry_out(
     coordinator.carry_out(plan, console, options, after_round, tried=failed())
 
 
+def _is_over(plan: Plan, sweep: Sweep) -> bool:
+    """Whether it is a search that has no more to draw."""
+    for search in (search for search in plan.searches if search.name == sweep.name):
+        trials = trials_of(plan.study, search)
+        scores = (standing(search, trial, plan.study.record).score for trial in trials)
+        most = len(sweep.draws) if sweep.method == "grid" else sweep.run_cap or math.inf
+        return len(trials) >= most or any(
+            s is not None and sweep.goal.is_reached(s) for s in scores
+        )
+    return False
+
+
 def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
     """The sweep's file, with our command, and with seeds for a grid."""
     content = json.loads(json.dumps(sweep.content, default=str))
@@ -90,8 +107,8 @@ def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
             "goal": "maximize" if search.maximize else "minimize",
         }
         content["metric"] = (content.get("metric") or {}) | goal
-        if search.run_cap:
-            content["run_cap"] = max(0, search.run_cap - len(trials_of(plan.study, search)))
+        if search.run_cap and search.method != "grid":
+            content["run_cap"] = search.run_cap - len(trials_of(plan.study, search))
     for grid in (grid for grid in plan.grids if grid.name == sweep.name):
         if content.pop("run_cap", None):  # it counts points, where W&B would count runs
             points = [{change.key: change.value for change in point} for point in sweep.points]

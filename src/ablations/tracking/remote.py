@@ -76,7 +76,9 @@ def pull(project: str, only: str | None) -> Counter[str]:
             name, run_id = run.config.get("study"), run.config.get("run_id")
             if isinstance(name, str) and run_id and only in (None, name):
                 study = Study(name)
-                new[name] += 0 if study.record(str(run_id)) else _fetch(run, study)
+                # A replay has no new record, but may put an old one in another sweep.
+                is_news = run.job_type == "replay" or not study.record(str(run_id))
+                new[name] += _fetch(run, study) if is_news else 0
     except (wandb.errors.Error, ValueError) as error:
         advice = "name it as ENTITY/PROJECT, and pull again"
         raise UserError(f'cannot read the W&B project "{project}": {error}; {advice}') from None
