@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from models import assert_near, value_and_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.model import slices
+from ablations.model import dot_product, slices
 from ablations.model.attend import (
     Reach,
     attend,
@@ -133,12 +133,25 @@ def test_huge_scores_stay_finite(either_path):
     assert_near([attend(*arguments)], [by_definition(*arguments)], 1e-4)
 
 
+@pytest.mark.parametrize("length", [1, 5])
+@pytest.mark.parametrize("sizes", [(1, 4, 16), (3, 8, 5), (2, 1, 8), (3, 20, 7), (2, 8, 16)])
+def test_heads_of_any_size_are_laid_out_as_cudas_kernels_demand(sizes, length):
+    heads, d_k, d_v = sizes
+    q, kv = torch.randn(2, length, heads * d_k), torch.randn(2, length, heads * (d_k + d_v))
+    before = dot_product.split_heads(q, kv, heads)
+    for x, wide in zip(before, dot_product.aligned(*before), strict=True):
+        assert wide.stride(-1) == 1
+        assert not any(n % 8 for n in (wide.shape[-1], wide.storage_offset(), *wide.stride()[:-1]))
+        assert torch.equal(wide[..., : x.shape[-1]], x)
+        assert not wide[..., x.shape[-1] :].any()
+
+
 TABLE_3_HEADS = [(8, 64, 64), (1, 512, 512), (4, 128, 128), (16, 32, 32), (32, 16, 16), (8, 16, 64)]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("sizes", [*TABLE_3_HEADS, (32, 2, 2), (8, 4, 16), (3, 20, 7)])
+@pytest.mark.parametrize("sizes", [*TABLE_3_HEADS, (32, 2, 2), (8, 4, 16), (1, 4, 16), (3, 20, 7)])
 def test_cuda_equals_the_definition(dtype, sizes):
     for lengths in ([30, 1, 17, 29], [150, 3, 64]):
         on_gpu = partial(check, attend, dtype, lengths, device="cuda", multiple=1)

@@ -20,10 +20,23 @@ def explicit(Q: Tensor, K: Tensor, V: Tensor, visible: Tensor, rate: float) -> T
 
 def fused(Q: Tensor, K: Tensor, V: Tensor, visible: Tensor, rate: float) -> Tensor:
     d_k, d_v = Q.shape[-1], V.shape[-1]
-    # The kernels want heads in multiples of 8, and on a CPU equal ones. Zeros change no product.
-    wide_k, wide_v = (d + -d % 8 if Q.is_cuda else max(d_k, d_v) for d in (d_k, d_v))
-    Q, K, V = _widened(Q, wide_k), _widened(K, wide_k), _widened(V, wide_v)
+    if Q.is_cuda:
+        Q, K, V = aligned(Q, K, V)
+    else:  # the CPU's kernel wants heads of one size. Zeros change no product
+        Q, K, V = (_widened(x, max(d_k, d_v)) for x in (Q, K, V))
     return F.scaled_dot_product_attention(Q, K, V, visible, rate, scale=d_k**-0.5)[..., :d_v]
+
+
+def aligned(Q: Tensor, K: Tensor, V: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """CUDA's kernels want each head's size, and its place in memory, to be multiples of 8.
+
+    K and V are views of the same rows, so an odd size in one puts the other out of line too.
+    """
+    if Q.shape[-1] % 8 or V.shape[-1] % 8:
+        Q, K, V = (
+            torch.cat([x, x.new_zeros(*x.shape[:-1], -x.shape[-1] % 8)], dim=-1) for x in (Q, K, V)
+        )
+    return Q, K, V
 
 
 def split_heads(q: Tensor, kv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
