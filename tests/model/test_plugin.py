@@ -62,6 +62,7 @@ def test_the_example_gets_each_sentence_as_if_it_were_alone(module):
         ("self.value(mean)", "mean", '"value.weight" gets no gradient'),
         ("/ mask.sum(dim=1)[:, None, None]", "/ x.shape[1]", "depends on its padding"),
         ("/ mask.sum(dim=1)", "/ (~mask).sum(dim=1)", "not finite"),
+        ("self.value(mean)", "self.value(mean) / self.training", "in eval mode, .* not finite"),
     ],
 )
 def test_a_faulty_layer_is_refused_with_its_cause(module, old, new, message):

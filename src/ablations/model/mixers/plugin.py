@@ -77,6 +77,8 @@ def _problem(plugin: Plugin, d_model: int) -> str | None:
     with torch.no_grad():
         together = plugin.eval()(x, layout)
         alone = torch.cat([plugin(rows, Layout.of([len(rows)])) for rows in x.split(lengths)])
+    if not (together.isfinite().all() and alone.isfinite().all()):
+        return "in eval mode, its output is not finite; check for rows that are wholly masked"
     if (together - alone).norm() > 1e-3 * alone.norm():
         return (
             "in eval mode, a sentence's output depends on its padding, its batch or chance; "
