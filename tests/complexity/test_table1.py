@@ -129,6 +129,21 @@ def test_a_wrong_order_does_not_agree(found, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("hops", "wider", "expected"),
+    [
+        ([2.1, 1.9, 2.2], None, "1"),
+        ([1.8, 2.2, 2.7], None, "log n"),
+        ([4, 6, 8], 5, "log n"),
+        ([4, 8, 16], None, "√n"),
+        ([4, 16, 64], 32, "n/r"),
+        ([4, 16, 64], 64, "n"),
+    ],
+)
+def test_a_paths_class_follows_its_growth(hops, wider, expected):
+    assert fits.path_class(list(zip([16, 64, 256], hops, strict=True)), wider, "r") == expected
+
+
+@pytest.mark.parametrize(
     ("ratios", "expected"),
     [
         ([0.5, 0.75, 1.25], (48, None, None)),

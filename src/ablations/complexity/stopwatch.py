@@ -70,6 +70,8 @@ def _serve(pipe: Connection, device: torch.device, threads: int, room: int, repe
     torch.set_flush_denormal(True)
     torch.set_num_threads(threads)
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # Or the recurrences alone would multiply in TF32, and win the race against attention by it.
+    torch.backends.cudnn.allow_tf32 = False
 
     def cost(layer: str, n: int, d: int, memory: bool) -> Cost:
         torch.manual_seed(0)

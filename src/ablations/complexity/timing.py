@@ -39,10 +39,10 @@ def cost(
 
     # The first pass warms up, and is not timed.
     held: tuple[int | None, int | None] = None, None
+    if device.type == "cuda" or not memory:  # cuBLAS takes its lasting workspace at its first use
+        backward(forward())
     if memory:
         held = peak_bytes(forward, backward, device)
-    else:
-        backward(forward())
     there: list[float] = []
     back: list[float] = []
     while len(there) < repeats + (_MOST_EXTRA if sum(there + back) < _LEAST_SECONDS else 0):

@@ -55,7 +55,8 @@ def path_class(
 ) -> str:
     """From (n, path length), and the last length's path at twice the r or k named `width`."""
     hops, slope = [each for _, each in by_n], exponent(by_n) or 0.0
-    if max(hops) - min(hops) <= 1:
+    # A mean of trials wavers, but a whole layer more is growth: Reformer's gains about one.
+    if max(hops) - min(hops) <= 0.5:
         return "1"
     if slope < 0.4:
         return "log n"
