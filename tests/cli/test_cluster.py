@@ -94,12 +94,14 @@ def test_a_run_spans_nodes_and_a_cancelled_job_is_named(slurm):
 def test_a_run_that_is_killed_with_no_coordinator_there_is_shown_as_failed(slurm):
     run(*ON_SLURM, "train.steps=1000000", "--detach")
     until(step_reached)
-    listed = ask("scontrol", "listpids", *queue()).splitlines()[1:]
-    processes = [psutil.Process(int(line.split()[0])) for line in listed]
-    max(
-        (p for p in processes if "submitit.core._submit" in p.cmdline()),
-        key=lambda p: len(p.parents()),
-    ).kill()
+    (log,) = Path.cwd().glob("runs/s/*/log")
+    (rank,) = (
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if str(log.with_name("slurm")) in (process.info["cmdline"] or ())
+        and str(log) in (file.path for file in process.open_files())
+    )
+    rank.kill()
     until(lambda: not queue())
     assert "its process was killed" in run("status")[0]
 

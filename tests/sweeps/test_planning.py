@@ -8,7 +8,7 @@ from wandb.sdk.launch.sweeps.utils import load_sweep_config
 
 from ablations import UserError, load_config
 from ablations.reports.paper import paper_row
-from ablations.sweeps import requests
+from ablations.sweeps import preflight, requests
 from ablations.sweeps.files import parse_point, read_sweeps
 from ablations.sweeps.states import describe
 
@@ -106,6 +106,12 @@ def test_a_sweep_may_bring_its_own_seeds():
     assert [job.name for job in plan(mine).jobs] == names
     with pytest.raises(UserError, match=r"mine.yaml:3: .* drop --seeds"):
         plan(mine, seeds=2)
+
+
+def test_learned_positions_that_are_too_few_for_the_corpus_are_mentioned(caplog):
+    for name, concat, warns in (("heads", 20, 0), ("positions", 2, 0), ("positions", 20, 1)):
+        preflight.check(plan(name, overrides=[f"data.concat={concat}"]), retry=False)
+        assert caplog.text.count("run past the 256 learned positions") == warns
 
 
 def test_overrides_make_a_study_and_a_name_keeps_its_base():

@@ -3,11 +3,14 @@
 import logging
 from collections import Counter
 
+import numpy as np
+
 from ablations.config.plugins import source_digest
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.states import configs_to_train, unfinished
+from ablations.tokens import MAX_PIECES
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +30,13 @@ def check(plan: Plan, *, retry: bool) -> None:
 
         check_plugin(model)
     _mention_edited_layers(plan)
+    learned = {config.data for config in configs if config.model.positions == "learned"}
     for data in dict.fromkeys(config.data for config in configs):
-        prepare(data)
+        corpus = prepare(data)
+        longest = np.maximum(corpus.source.lengths, corpus.target.lengths)
+        if data in learned and (count := (longest > MAX_PIECES).sum()):
+            message = "%d training pair(s) run past the %d learned positions, and share the last"
+            log.warning(message, count, MAX_PIECES)
 
 
 def _mention_edited_layers(plan: Plan) -> None:
