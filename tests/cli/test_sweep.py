@@ -249,6 +249,7 @@ def test_a_dry_run_needs_no_corpus_and_writes_nothing(workdir):
     done = cli("sweep", "heads", "--dry-run")
     assert 'Study "quick": 15 runs of 5 variants; 15 waiting.' in done.stdout
     assert "606,208" in done.stdout
+    assert "of disk. The time is from a probe" in done.stdout
     assert not list(workdir.iterdir())
 
 

@@ -126,4 +126,5 @@ def _say_where(tables: "Tables") -> None:
     folder, split = tables.results.study.results, tables.results.split
     stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
     files = f"{tables.report.name}, {{{stems}}}.{{csv,md,tex}}, {for_split('plots', split)}/"
+    files += "".join(f", {stem}.*" for stem in tables.searches)
     print(f"Written to {folder}/: {files}\n", file=sys.stderr)

@@ -4,6 +4,8 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
+import joblib
+
 from ablations.config.schema import Config
 from ablations.records import Record
 from ablations.reports.search_trials import trials_of
@@ -43,11 +45,13 @@ def estimate(plan: Plan, options: Options) -> Estimate | None:
         rates, basis = _rates(records), f"{len(records)} finished run(s)"
     else:
         rates, basis = _probe(left[0][0], slots[0]), "a probe on this machine, scoring aside"
-    seconds = []
+    seconds, devices = [], float(options.devices or 1)
+    if options.executor == "local" and slots[0].accelerator == "cpu":  # processes add no cores
+        devices = min(devices, max(1, joblib.cpu_count(only_physical_cores=True) / at_once))
     for config, share in left:
         work = rough_work(config)
         nearest = min(rates, key=lambda known: abs(math.log(known / work)))
-        seconds.append(share * work * rates[nearest] / (options.devices or 1))
+        seconds.append(share * work * rates[nearest] / devices)
     sizes = sorted(4 * rough_size(config) for config, _ in left)
     # A checkpoint holds Adam's two moments too, and lies beside its successor for a moment.
     disk = sum(sizes) + 6 * sum(sizes[-at_once:]) + _OTHER_BYTES * len(left)

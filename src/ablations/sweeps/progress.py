@@ -149,4 +149,6 @@ def _note(job: Job, point: dict[str, float]) -> str:
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
+    if seconds > 100 * 3600:
+        return f"{seconds / 86400:,.0f} days"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
