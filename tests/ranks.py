@@ -1,5 +1,6 @@
 """Training in real DDP processes, with a look at each step's gradient."""
 
+import logging
 import multiprocessing
 import resource
 import signal
@@ -54,11 +55,17 @@ def _rank(config, device, rank, micro_tokens=None, stop_at=None, spare_bytes=Non
     def run_short(*_):
         """As the first step begins."""
         limit = psutil.Process().memory_info().data + spare_bytes
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, usual[1]))
         hook.remove()
 
+    def relieve(_):
+        """At the first warning. Near its limit, the C library may abort the process."""
+        resource.setrlimit(resource.RLIMIT_DATA, usual)
+
     if is_last and spare_bytes:
+        usual = resource.getrlimit(resource.RLIMIT_DATA)
         hook = register_module_forward_pre_hook(run_short)
+        logging.getLogger("ablations.training.module").addFilter(relieve)
     register_optimizer_step_pre_hook(look)
     with suppress(Stopped):
         dev, checkpoint = data.held_out["dev"], Path("resume.ckpt")

@@ -37,9 +37,9 @@ def test_unclipped_gradients_have_the_same_scale_even_with_more_ranks_than_sente
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
 def test_a_rank_that_runs_out_of_memory_takes_smaller_passes():
-    changes = {"model.d_ff": 4096, "train.batch_tokens": 8000, "train.steps": 2}
+    changes = {"model.d_ff": 8192, "train.batch_tokens": 8000, "train.steps": 1}
     config = load_config("toy", SMALL | changes)
-    ranks = train(config, 2, spare_bytes=120 * 2**20)
+    ranks = train(config, 2, spare_bytes=60 * 2**20)  # half of what one hidden layer needs
     assert ranks[0]["provenance"]["micro_tokens"] is None
     assert ranks[1]["provenance"]["micro_tokens"] <= 2100
     assert_same_training(ranks, *train(config))
