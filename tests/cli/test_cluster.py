@@ -15,7 +15,7 @@ from ablations.records import Study
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--seeds=1"]
 ON_SLURM = [*SWEEP, "--executor=slurm", "--study=s"]
-LONG = ["train.steps=1000", "train.eval_every=500", "train.batch_tokens=50"]
+LONG = ["train.steps=2000", "train.eval_every=500", "train.batch_tokens=50"]
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
 
@@ -58,12 +58,12 @@ def test_a_job_outlives_its_coordinator_a_time_limit_and_pre_emption(slurm):
     until(step_reached, sweep)
     ((job, minutes, comment),) = (line.split("|") for line in queue("%i|%l|%k"))
     assert (minutes, comment) == ("1:30:00", "a b")
-    sweep.terminate()
-    assert f"scancel {job}" in finish(sweep, 130)[1]
-
     ask("scancel", "--signal=USR2", job)  # the notice that Slurm gives before a time limit
     until(lambda: queue("%T") == ["PENDING"])
     assert stops() == 1
+    sweep.terminate()
+    assert f"scancel {job}" in finish(sweep, 130)[1]
+
     attached, reached = [start(*ON_SLURM, *LONG) for _ in "ab"], step_reached()
     until(lambda: step_reached() > reached + 50, attached[0])
     urgent = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
