@@ -156,6 +156,11 @@ def test_a_lenient_ladder_goes_by_the_best_value_so_far():
     assert not ladder("min_iter: 2, strict: false").should_stop([1, 5], [[3, 3]])
 
 
+def test_a_grid_runs_whatever_its_metric_says(caplog):
+    assert sweep(method="grid", rest="metric: {name: accuracy, target: 0.9}").goal.target is None
+    assert "the target is ignored" in caplog.text
+
+
 def test_keys_that_matter_only_to_wandb_pass(caplog):
     sweep(rest="program: a.py\ncontroller: {type: cloud}\nentity: me\nkind: sweep\ncount: 3")
     assert caplog.messages == ['mine.yaml:8: unknown key "count" is ignored']

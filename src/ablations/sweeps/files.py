@@ -87,10 +87,14 @@ def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
     if method == "grid" and (size := math.prod(map(_size, parameters))) > MAX_POINTS:
         raise UserError(f"{source}: {size:,} points are over the limit of {MAX_POINTS:,}; split it")
     ladder = read_ladder(content, source) if content.get("early_terminate") else None
-    metric = content.get("metric")
-    has_target = isinstance(metric, Mapping) and "target" in metric
-    matters = ladder or has_target or method == "bayes" or (method == "random" and metric)
-    goal = read_goal(content, source) if matters else DEFAULT_GOAL
+    metric, goal = content.get("metric"), DEFAULT_GOAL
+    if ladder or method == "bayes" or (method == "random" and metric):
+        goal = read_goal(content, source)
+    elif isinstance(metric, Mapping) and "target" in metric:
+        try:
+            goal = read_goal(content, source)
+        except UserError as error:  # a grid can do without its metric
+            log.warning("%s; the target is ignored", error)
     return Sweep(name, content, method, parameters, goal, ladder, cap and int(cap))
 
 
