@@ -9,6 +9,7 @@ import torch
 from models import assert_near, pack
 
 from ablations import load_config
+from ablations.config.model import LAYER_KEYS
 from ablations.config.schema import TrainConfig
 from ablations.data.prepared import prepare
 from ablations.training import callbacks, resuming
@@ -212,6 +213,23 @@ def test_cuda_trains_and_translates_like_the_cpu(data, precision, compiled):
     )
     translations = (translate(m, dev.source, decode) for m in (model, on_cpu))
     assert np.mean([a == b for a, b in zip(*translations, strict=True)]) > 0.98
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "change",
+    [{"model.encoder_layer": kind} for kind in LAYER_KEYS]
+    + [{"model.window": 3}, {"model.positions": "learned"}, {"model.attention_dropout": 0.1}],
+    ids=str,
+)
+def test_every_kind_of_model_repeats_exactly_on_cuda(change):
+    changes = change | {"train.batch_tokens": 2000, "data.concat": 4}
+    data, hardware = (
+        prepare(load_config("toy", changes).data),
+        Hardware(torch.device("cuda"), "bf16"),
+    )
+    first, second = (weights(trained(data, changes, hardware)[0]) for _ in range(2))
+    assert torch.equal(first, second)
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ablations.model import dot_product, slices
 from ablations.model.dot_product import at_least_fp32, join_heads, split_heads
-from ablations.model.packing import Layout, take
+from ablations.model.packing import Layout, take, take_shared
 from ablations.model.residual import dropout
 
 HIDDEN = -1e30
@@ -40,7 +40,7 @@ class Groups(NamedTuple):
         return Groups(queries, keys, visible & inside[:, None], slot)
 
     def gather(self, q: Tensor, kv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
-        return split_heads(take(q, self.queries), take(kv, self.keys), heads)
+        return split_heads(take_shared(q, self.queries), take_shared(kv, self.keys), heads)
 
     def to_rows(self, out: Tensor) -> Tensor:
         """(G, h, c, width) to (T, h·width)."""

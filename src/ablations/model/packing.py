@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional as F
 
 from ablations.tokens import PAD
 
@@ -16,6 +17,11 @@ from ablations.tokens import PAD
 def take(x: Tensor, rows: Tensor) -> Tensor:
     """`x[rows]`, with a faster gradient."""
     return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def take_shared(x: Tensor, rows: Tensor) -> Tensor:
+    """`take`, where a row may get several gradients: CUDA would add them in any order."""
+    return F.embedding(rows, x) if x.is_cuda else take(x, rows)
 
 
 class Layout(NamedTuple):
@@ -32,6 +38,7 @@ class Layout(NamedTuple):
     position: Tensor
     """(T,) its position there."""
     longest: int
+    has_filler: bool = False
 
     @staticmethod
     def of(lengths: ArrayLike, multiple: int = 1) -> "Layout":
@@ -42,11 +49,11 @@ class Layout(NamedTuple):
         sentence[:real] = np.repeat(np.arange(len(lengths)), lengths)
         position[:real] = np.arange(real) - starts[sentence[:real]]
         tensors = map(torch.from_numpy, (starts.astype(np.int32), sentence, position))
-        return Layout(*tensors, int(lengths.max()))  # type: ignore[call-arg,arg-type]
+        return Layout(*tensors, int(lengths.max()), bool(real % multiple))  # type: ignore[call-arg,arg-type]
 
     def to(self, device: torch.device) -> "Layout":
         starts, sentence, position = (x.to(device, non_blocking=True) for x in self[:3])
-        return Layout(starts, sentence, position, self.longest)
+        return self._replace(starts=starts, sentence=sentence, position=position)
 
     @property
     def lengths(self) -> Tensor:

@@ -40,6 +40,7 @@ class Hardware(NamedTuple):
             precision = "bf16" if has_bf16(device) else "fp32"
         # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cudnn.allow_tf32 = False  # or a recurrent layer's fp32 would be less
         return Hardware(device, precision, threads, _compiles(device), rank)
 
     @property

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from ablations.config.schema import ModelConfig
 from ablations.model.mixers.base import Mixer, projection
-from ablations.model.packing import Layout, take
+from ablations.model.packing import Layout, take_shared
 
 
 class Convolution(Mixer):
@@ -27,4 +27,4 @@ class Convolution(Mixer):
         j = layout.position[:, None] + offsets * min(self.dilation, layout.longest)
         inside = (j >= 0) & (j < layout.lengths[layout.sentence, None])
         rows = torch.where(inside, layout.starts[layout.sentence, None] + j, len(x))
-        return self.taps(take(F.pad(x, (0, 0, 0, 1)), rows).flatten(1)).relu_()
+        return self.taps(take_shared(F.pad(x, (0, 0, 0, 1)), rows).flatten(1)).relu_()
