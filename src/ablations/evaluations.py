@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ablations.errors import UserError
-from ablations.files import is_sound_zip, replacing
-from ablations.stored import Stored, read_folder, write
+from ablations.files import is_plain_name, is_sound_zip
+from ablations.stored import Stored, read_arrays, read_folder, write, write_arrays
 
 SPLITS = ("dev", "test")
 """The sets that a run scores by itself."""
@@ -27,8 +27,7 @@ class Evaluations:
     """Those on one set, of the study whose folder is `results`."""
 
     def __init__(self, results: Path, name: str) -> None:
-        unfit = not name.isprintable() or name[:1] in ("", ".") or set(name) & set("/\\")
-        if unfit or name.lower() in SPLITS or len(name.encode()) > 100:
+        if not is_plain_name(name) or name.lower() in SPLITS or len(name.encode()) > 100:
             raise UserError(f'"{name}" cannot name a test set; choose one such as --name news')
         self.name, self.folder = name, results / "evaluations" / name
 
@@ -41,10 +40,8 @@ class Evaluations:
         return {each.id: each for each in found if is_sound_zip(self.folder / f"{each.id}.npz")}
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
-        with (self.folder / f"{run_id}.npz").open("rb") as file, np.load(file) as arrays:
-            return dict(arrays)
+        return read_arrays(self.folder / f"{run_id}.npz")
 
     def save(self, evaluation: Evaluation, sentences: dict[str, Any]) -> None:
-        with replacing(self.folder / f"{evaluation.id}.npz") as file:
-            np.savez_compressed(file, format=evaluation.format, **sentences)
+        write_arrays(self.folder / f"{evaluation.id}.npz", evaluation, sentences)
         write(self.folder / f"{evaluation.id}.json", evaluation)

@@ -16,6 +16,11 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ablations")
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether it can name one folder that is not hidden."""
+    return name.isprintable() and name[:1] not in ("", ".") and not set(name) & set("/\\")
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a file that appears under `path` whole or not at all; if `durable`, past a power cut."""

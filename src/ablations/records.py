@@ -9,8 +9,16 @@ from pydantic import Field
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
-from ablations.files import is_sound_zip, replacing
-from ablations.stored import Stored, read, read_folder, read_if_sound, write
+from ablations.files import is_plain_name, is_sound_zip
+from ablations.stored import (
+    Stored,
+    read,
+    read_arrays,
+    read_folder,
+    read_if_sound,
+    write,
+    write_arrays,
+)
 
 RESULTS, RUNS = Path("results"), Path("runs")
 
@@ -54,6 +62,10 @@ class Search(Stored):
     axes: dict[str, dict[str, Any]]
     """What is drawn for each parameter: one of `choices`, or a number from `low` to `high`."""
 
+    @property
+    def extent(self) -> str:
+        return f"up to {self.run_cap} points" if self.run_cap else "points until it is over"
+
 
 class Trial(Stored):
     """`trials/<search>/<key>.json`: one point that a search drew."""
@@ -91,6 +103,14 @@ class Record(Outcome):
     curve: list[dict[str, int | float]]
     provenance: dict[str, Any]
 
+    @property
+    def devices(self) -> int:
+        return self.provenance.get("devices", 1)
+
+    @property
+    def device_seconds(self) -> float:
+        return self.metrics["train_seconds"] * self.devices
+
 
 class Failure(Outcome):
     """`failures/<id>.json`. A crashed run is tried again; a diverged one only on request.
@@ -112,7 +132,7 @@ class Study:
     """The files of one study, below the working directory."""
 
     def __init__(self, name: str) -> None:
-        if not name.isprintable() or name[:1] in ("", ".") or set(name) & set("/\\"):
+        if not is_plain_name(name):
             raise UserError(f'"{name}" cannot name a study; use a folder name such as my-study')
         self.name = name
         self.results, self.runs = RESULTS / name, RUNS / name
@@ -163,8 +183,7 @@ class Study:
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
         """A record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""
-        with self._sentences_path(run_id).open("rb") as file, np.load(file) as arrays:
-            return dict(arrays)
+        return read_arrays(self._sentences_path(run_id))
 
     def save_base(self, base: Base) -> None:
         write(self.results / "study.json", base)
@@ -189,8 +208,7 @@ class Study:
         return self.results / "trials" / trial.search / f"{trial.key}.json"
 
     def save_record(self, record: Record, sentences: dict[str, Any]) -> None:
-        with replacing(self._sentences_path(record.id)) as file:
-            np.savez_compressed(file, format=record.format, **sentences)
+        write_arrays(self._sentences_path(record.id), record, sentences)
         write(self.results / "records" / f"{record.id}.json", record)
         self.forget_failure(record.id)
 

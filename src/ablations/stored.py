@@ -1,14 +1,15 @@
-"""JSON files that carry a format version, and are read whole or not at all."""
+"""Files that carry a format version, and are read whole or not at all."""
 
 import json
 import logging
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ablations.errors import UserError
-from ablations.files import write_text
+from ablations.files import replacing, write_text
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,17 @@ def parse(text: bytes, kind: type[S], path: Path) -> S:
                     f'{path}: this release does not know its "{key}"; upgrade ablations to read it'
                 ) from None
         raise Damaged(f"{path} is damaged; restore it, or delete it and sweep again") from None
+
+
+def write_arrays(path: Path, item: Stored, arrays: dict[str, Any]) -> None:
+    """An item's per-sentence arrays, which share its format."""
+    with replacing(path) as file:
+        np.savez_compressed(file, format=item.format, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.load(file) as arrays:
+        return dict(arrays)
 
 
 def read_if_sound(path: Path, kind: type[S]) -> S | None:

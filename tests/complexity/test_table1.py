@@ -11,6 +11,7 @@ from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_o
 from ablations.complexity.subjects import LAYERS
 from ablations.measurements import Cost, Machine, Measurements, Timing
 from ablations.reports import table1
+from ablations.reports.outputs import write_table1
 from ablations.reports.table1 import fits
 from ablations.reports.table1.stated import STATED
 
@@ -100,7 +101,7 @@ def test_in_a_study_each_layer_type_has_its_bleu_beside_its_cost(found, workdir,
 def test_tables_and_plots_are_written_even_if_nothing_fits(found, folder):
     timings = [timing.model_copy(update={"cost": None}) for timing in found.timings]
     measurements.save(folder, found.model_copy(update={"timings": timings}))
-    table1.write(folder)
+    write_table1(folder)
     assert pd.read_csv(folder / "table1.csv").time_agrees.isna().all()
     assert len(list(folder.glob("plots/*.png"))) == 3
 
@@ -193,8 +194,8 @@ def test_the_command_measures_and_its_files_are_rebuilt_without_torch(workdir):
     for path in written:
         path.unlink()
     rebuild = (
-        "import sys, pathlib; from ablations.reports import table1; "
-        "table1.write(pathlib.Path('results/mine')); sys.exit('torch' in sys.modules)"
+        "import sys, pathlib; from ablations.reports.outputs import write_table1; "
+        "write_table1(pathlib.Path('results/mine')); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", rebuild], check=True)
     assert {path: path.read_bytes() for path in written} == written

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ablations import UserError, load_config
-from ablations.data.corpora import read_pairs
+from ablations.data.corpora import read_split
 from ablations.data.prepared import prepare
 from ablations.data.subwords import Subwords
 from ablations.tokens import EOS
@@ -11,7 +11,8 @@ from ablations.tokens import EOS
 @pytest.mark.parametrize("languages", [{}, {"data.source": "de", "data.target": "en"}])
 def test_prepared_pairs_decode_to_the_corpus(languages):
     config = load_config("toy", languages | {"data.test": True}).data
-    data, splits = prepare(config), read_pairs(config)
+    data = prepare(config)
+    splits = {split: list(read_split(config, split)) for split in ("train", "dev", "test")}
     assert len(data.source.lengths) == len(splits["train"])
     for index in (0, 77, len(splits["train"]) - 1):
         sides = [side.take(np.array([index]))[0].tolist() for side in (data.source, data.target)]

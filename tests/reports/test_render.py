@@ -16,6 +16,7 @@ from studies import full_study
 from ablations.reports import cells, render
 from ablations.reports.outputs import write_tables
 from ablations.reports.table import Table
+from ablations.reports.terminal import to_terminal
 
 NAMES = ["a_b & 5% <i>|x=1", "=SUM(A1)", r"\input{x} $y^2$ #1 ~", "[red]*b* `c` _d_", "ö 中 þ ж"]
 needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
@@ -29,7 +30,7 @@ def table_of(names):
 
 def printed(table):
     console = Console(file=io.StringIO(), width=200)
-    console.print(render.to_terminal(table))
+    console.print(to_terminal(table))
     return [line.rstrip() for line in console.file.getvalue().splitlines()]
 
 

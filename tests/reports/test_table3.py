@@ -17,6 +17,7 @@ from ablations.reports import render
 from ablations.reports.pivots import pivots
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import build_table
+from ablations.reports.terminal import to_terminal
 from ablations.stored import write
 from ablations.sweeps import requests
 
@@ -113,7 +114,7 @@ def test_every_format_says_synthetic_and_keeps_names_as_text(workdir, capsys):
     fill(plan, plan.jobs)
     table = build_table(plan.study)
     csv, markdown, latex = (path.read_text() for path in render.save(table, workdir, "table3"))
-    console().print(render.to_terminal(table))
+    console().print(to_terminal(table))
     terminal = capsys.readouterr().out
     assert all("synthetic" in text for text in (csv, markdown, latex, terminal))
     assert "\n'=a&b|[red]_%,d_ff=8," in csv
@@ -148,7 +149,7 @@ def test_the_table_has_the_papers_shape(workdir):
 
 
 def printed(study, capsys):
-    console().print(render.to_terminal(build_table(study)))
+    console().print(to_terminal(build_table(study)))
     lines = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
     assert max(map(len, lines)) <= 100
     return lines

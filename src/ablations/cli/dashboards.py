@@ -12,14 +12,13 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna
-from filelock import FileLock
 from optuna.storages import BaseStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from ablations.cli import output
 from ablations.errors import UserError, require
 from ablations.records import Study
 from ablations.reports import outputs, page
+from ablations.sweeps.storage import journal_of, open_journal, require_driver
 from ablations.tracking import summary
 
 _HOST, _PORT = "127.0.0.1", 8080
@@ -110,20 +109,17 @@ def _optuna_boards(studies: list[Study], url: str | None) -> dict[str, WSGIAppli
         return dict.fromkeys((s.name for s in studies), optuna_dashboard.wsgi(_database(url)))
     boards = {}
     for study in studies:
-        journal = study.runs / "optuna.journal"
+        journal = journal_of(study)
         try:
             journal.stat()
-            lock: Any = FileLock(f"{journal}.flock")  # as a sweep's; the dashboard can add notes
-            storage = JournalStorage(JournalFileBackend(str(journal), lock))
-            boards[study.name] = optuna_dashboard.wsgi(storage)
+            boards[study.name] = optuna_dashboard.wsgi(open_journal(journal))
         except (FileNotFoundError, ValueError, KeyError):
             log.warning("%s is absent or damaged; repeat a sweep to make it again", journal)
     return boards
 
 
 def _database(url: str) -> BaseStorage:
-    if url.startswith("postgresql+psycopg:"):
-        require("psycopg", "psycopg[binary]", "PostgreSQL")
+    require_driver(url)
     try:
         storage = RDBStorage(url, skip_table_creation=True)
         storage.get_all_studies()

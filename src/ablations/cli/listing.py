@@ -30,8 +30,8 @@ def dry_run(plan: Plan, options: Options, *, as_json: bool) -> None:
         return
     _show_runs(plan.study, runs)
     for search in plan.searches:
-        limit = f"up to {search.run_cap} points" if search.run_cap else "points until it is over"
-        print(f'The search "{search.name}" draws {limit}, of {len(search.seeds) or 1} run(s) each.')
+        each = len(search.seeds) or 1
+        print(f'The search "{search.name}" draws {search.extent}, of {each} run(s) each.')
     if cost:
         disk = rich.filesize.decimal(cost.disk_bytes)
         print(

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -54,16 +55,23 @@ def show_all(study: Study, split: str, margin: float | None = None) -> None:
     _say_where(tables)
 
 
+def show_table1(folder: Path, most: int | None = None) -> None:
+    """Write Table 1, the tables behind it and its plots, and print the first `most` tables."""
+    from ablations.reports import outputs
+
+    if section := outputs.write_table1(folder):
+        _print(section.tables[:most])
+        print(f"Written to {folder}/: table1*.{{csv,md,tex}}, plots/\n", file=sys.stderr)
+
+
 def rebuild(name: str | None, split: str, margin: float) -> None:
-    from ablations.reports import judging, outputs, table1
+    from ablations.reports import judging, table1
 
     judging.check_margin(margin)
     measured = [folder for folder in table1.folders() if name in (None, folder.name)]
     alone = [folder for folder in measured if split == "dev" and not Study(folder.name).exists()]
     for folder in alone:
-        if section := outputs.write_table1(folder):
-            _print(section.tables[:1])
-            print(f"Written to {folder}/: Table 1 and its plots\n", file=sys.stderr)
+        show_table1(folder, most=1)
     if alone and (name or not any(RESULTS.glob("*/study.json"))):
         return
     for study in _scored_on(Study.existing(name), split):

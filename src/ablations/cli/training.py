@@ -4,10 +4,9 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 from ablations.cli import listing, output
-from ablations.config.changes import parse_overrides
+from ablations.config.changes import parse_overrides, split_arguments
 from ablations.errors import RunFailed
 from ablations.records import Record
 from ablations.sweeps import requests
@@ -28,8 +27,7 @@ def sweep(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    names = [word for word in arguments if "=" not in word or Path(word).is_file()]
-    overrides = parse_overrides(word for word in arguments if word not in names)
+    names, overrides = split_arguments(arguments)
     plan = requests.sweeps(names, config, overrides, study, seeds, needs_data=not dry_run)
     if dry_run:
         listing.dry_run(plan, options, as_json=as_json)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ablations.cli import output
-from ablations.config.changes import Change, apply_changes, parse_overrides
+from ablations.config.changes import Change, apply_changes, split_arguments
 from ablations.config.data import READING_KEYS
 from ablations.config.identity import variant_name
 from ablations.config.schema import DataConfig
@@ -22,13 +22,8 @@ from ablations.reports.figures import save_plot
 from ablations.reports.plots import attention
 from ablations.reports.variants import gather
 from ablations.text import decode_lines
-from ablations.training.finished import (
-    MOST_MAPPED_PIECES,
-    Finished,
-    Translator,
-    choose_device,
-    pairs_of,
-)
+from ablations.training.finished import MOST_MAPPED_PIECES, Finished, Translator, pairs_of
+from ablations.training.hardware import choose_device
 
 _MOST_MAPPED_LINES = 20
 
@@ -105,8 +100,7 @@ def evaluate(
 
 
 def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Change]]:
-    names = [word for word in arguments if "=" not in word or Path(word).is_file()]
-    changes = parse_overrides(word for word in arguments if word not in names)
+    names, changes = split_arguments(arguments)
     allowed = [f"data.{key}" for key in READING_KEYS]
     for change in changes:
         if change.key not in allowed:

@@ -15,6 +15,7 @@ import torch
 
 from ablations.complexity import subjects, timing
 from ablations.measurements import Cost
+from ablations.model.numerics import set_numerics
 
 # oneDNN does not say why it could not make a primitive.
 _NO_MEMORY = re.compile(r"alloc|out of memory|could not (create|execute) a primitive", re.I)
@@ -66,12 +67,7 @@ class Stopwatch:
 def _serve(pipe: Connection, device: torch.device, threads: int, room: int, repeats: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
-    # As in training.
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(threads)
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    # Or the recurrences alone would multiply in TF32, and win the race against attention by it.
-    torch.backends.cudnn.allow_tf32 = False
+    set_numerics(threads)
 
     def cost(layer: str, n: int, d: int, memory: bool) -> Cost:
         torch.manual_seed(0)

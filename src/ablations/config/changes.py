@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +57,12 @@ def parse_overrides(arguments: Iterable[str]) -> list[Change]:
         for change in read_changes({key.strip(): parse_yaml(text, place)}, place):
             changes[change.key] = change._replace(place=place)
     return list(changes.values())
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Change]]:
+    """The names or paths, and the `key=value` changes. A file's name may hold an equals sign."""
+    names = [word for word in arguments if "=" not in word or Path(word).is_file()]
+    return names, parse_overrides(word for word in arguments if word not in names)
 
 
 def apply_changes(base: Config, changes: Iterable[Change]) -> Config:

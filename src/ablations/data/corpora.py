@@ -78,8 +78,3 @@ def read_split(data: DataConfig, split: str) -> Iterator[Pair]:
     assert data.corpus
     pairs = CORPORA[data.corpus].read(split)
     return ((de, en) for en, de in pairs) if data.source == "de" else iter(pairs)
-
-
-def read_pairs(data: DataConfig) -> dict[str, list[Pair]]:
-    """All the splits of a small built-in corpus."""
-    return {split: list(read_split(data, split)) for split in ("train", "dev", "test")}

@@ -24,8 +24,6 @@ from ablations.data.subwords import Subwords
 from ablations.errors import UserError
 from ablations.files import cache_folder
 
-__all__ = ["Encoded", "HeldOut", "Prepared", "dev_set_of", "prepare", "vocabulary_of"]
-
 
 class Prepared(NamedTuple):
     subwords: Subwords

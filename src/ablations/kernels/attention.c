@@ -83,7 +83,7 @@ void attention_forward(real *out, const real *q, const real *kv, const int32_t *
     i64 size = scratch_size(s);
 #pragma omp parallel
     {
-        float *q_t = aligned_alloc(sizeof(vec), 4 * size * sizeof(float));
+        float *q_t = scratch(4 * size);
         float *k = q_t + size, *v = k + keys, *p = k + size, *out_t = p + size;
 #pragma omp for schedule(dynamic, 4)
         for (i64 b = 0; b < s->sentences; b++) {
@@ -113,7 +113,7 @@ void attention_backward(real *dq, real *dkv, const real *dout, const real *q, co
     float scale = 1 / sqrtf(s->d_k);
 #pragma omp parallel
     {
-        float *q_t = aligned_alloc(sizeof(vec), 10 * size * sizeof(float));
+        float *q_t = scratch(10 * size);
         float *q_rows = q_t + size, *do_t = q_rows + size, *do_rows = do_t + size;
         float *k = do_rows + size, *v = k + keys, *p = k + size, *ds = p + size;
         float *dq_t = ds + size, *dk = dq_t + size, *dv = dk + size;

@@ -2,6 +2,7 @@
  * is in float. No result depends on the number of threads. */
 #include <math.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -43,6 +44,13 @@ static inline vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 static inline vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+/* Room for whole vectors. A kernel cannot raise an error, so without memory the run ends. */
+static inline float *scratch(i64 floats) {
+    float *room = aligned_alloc(sizeof(vec), whole_vectors(floats) * sizeof(float));
+    if (!room) fputs("out of memory in a C kernel\n", stderr), abort();
+    return room;
+}
 
 static inline float sum_lanes(vec x) {
     typedef float four __attribute__((vector_size(16)));

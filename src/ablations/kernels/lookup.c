@@ -9,7 +9,7 @@ void attention_to_rows(float *out, const float *q, const float *kv, const i64 *r
     float scale = 1 / sqrtf(d_k);
 #pragma omp parallel if (queries > 16)
     {
-        float *p = calloc(m * padded, sizeof(float));
+        float *p = memset(scratch(m * padded), 0, m * padded * sizeof(float));
 #pragma omp for
         for (i64 i = 0; i < queries; i++) {
             for (i64 j = 0; j < m; j++) {

@@ -1,12 +1,7 @@
 /* What training and search need of a row of logits, while that row is in the cache. */
 #include "common.h"
 
-/* Room for one row in whole vectors, with the overhang hidden by `load_row`. */
-static float *new_row(i64 vocab) {
-    return aligned_alloc(sizeof(vec), whole_vectors(vocab) * sizeof(float));
-}
-
-/* Copies the logits into `row` and returns the largest. */
+/* Copies the logits into `row`, hides its overhang, and returns the largest. */
 static inline float load_row(float *row, const real *logits, i64 vocab) {
     i64 padded = whole_vectors(vocab), c = 0;
     AT(row + padded - LANES) = splat(HIDDEN);
@@ -34,7 +29,7 @@ void cross_entropy(float *losses, real *logits, const i64 *labels, i64 rows, i64
     float spread = smoothing / vocab, kept = 1 - smoothing;
 #pragma omp parallel
     {
-        float *row = new_row(vocab);
+        float *row = scratch(vocab);
 #pragma omp for
         for (i64 r = 0; r < rows; r++) {
             real *x = logits + r * vocab;
@@ -63,7 +58,7 @@ void top_logits(float *log_totals, float *values, i64 *ids, const real *logits, 
                 i64 first, i64 k) {
 #pragma omp parallel if (rows > 8)
     {
-        float *row = new_row(vocab);
+        float *row = scratch(vocab);
 #pragma omp for
         for (i64 r = 0; r < rows; r++) {
             float top = load_row(row, logits + r * vocab, vocab), *best = values + r * k;

@@ -14,7 +14,7 @@ from ablations.reports.table import Table
 def provenance(results: Results) -> dict[str, str]:
     base, records = results.gathered.base, results.gathered.records
     made = [record.provenance for record in records]
-    seconds = sum(r.metrics["train_seconds"] * r.provenance.get("devices", 1) for r in records)
+    seconds = sum(record.device_seconds for record in records)
     days = sorted({each["finished"][:10] for each in made if "finished" in each})
     versions = {pair for each in made for pair in each.get("versions", {}).items()}
     facts = {
@@ -27,7 +27,7 @@ def provenance(results: Results) -> dict[str, str]:
             name.capitalize(): _counted(each.get(name) for each in made)
             for name in ("hardware", "precision", "threads", "commit")
         },
-        "Devices a run": _counted(each.get("devices", 1) for each in made),
+        "Devices a run": _counted(record.devices for record in records),
         "Versions": ", ".join(f"{name} {version}" for name, version in sorted(versions)),
         "sacreBLEU": _counted(record.signature for record in records),
     }

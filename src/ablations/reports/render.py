@@ -1,4 +1,4 @@
-"""A table as terminal output, Markdown, LaTeX and CSV. Users' names stay text in each."""
+"""A table as Markdown, LaTeX and CSV. Users' names stay text in each."""
 
 import re
 from collections.abc import Sequence
@@ -9,10 +9,7 @@ import pandas as pd
 
 from ablations.files import write_text
 from ablations.reports.latex import to_latex
-from ablations.reports.table import Table, cell
-from ablations.reports.terminal import to_terminal
-
-__all__ = ["Table", "cell", "save", "to_csv", "to_latex", "to_markdown", "to_terminal"]
+from ablations.reports.table import Table
 
 
 def save(table: Table, folder: Path, stem: str) -> list[Path]:

@@ -45,10 +45,7 @@ class Scored:
         return np.stack([run.sentences[name] for run in self.runs])
 
     def device_seconds(self) -> np.ndarray:
-        records = [run.record for run in self.runs]
-        return np.array(
-            [r.metrics["train_seconds"] * r.provenance.get("devices", 1) for r in records]
-        )
+        return np.array([run.record.device_seconds for run in self.runs])
 
     def curves(self) -> tuple[list[int], np.ndarray]:
         """The steps at which every seed has a dev perplexity, and those: (seeds, steps)."""

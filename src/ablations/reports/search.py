@@ -9,8 +9,8 @@ import pandas as pd
 
 from ablations.config.identity import spell, variant_of
 from ablations.records import Failure, Record, Search, Study
-from ablations.reports.render import Table, cell
 from ablations.reports.search_trials import Standing, distributions, score_of, standing, trials_of
+from ablations.reports.table import Table, cell
 
 SHOWN = 10
 _TOP_SHARE = 0.25

@@ -80,7 +80,7 @@ def _rates(records: list[Record]) -> dict[int, float]:
     for record in records:
         work, metrics = rough_work(record.config), record.metrics
         seconds = metrics["train_seconds"] + metrics.get("score_seconds", 0)
-        found.setdefault(work, []).append(seconds * record.provenance.get("devices", 1) / work)
+        found.setdefault(work, []).append(seconds * record.devices / work)
     return {work: fmean(rates) for work, rates in found.items()}
 
 

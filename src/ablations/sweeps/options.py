@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from ablations.errors import UserError, suggest
 
-_CHOICES = {
-    "accelerator": ("auto", "cpu", "cuda", "gpu"),
-    "backend": ("optuna", "wandb"),
-    "executor": ("local", "slurm"),
-}
+AcceleratorName = Literal["auto", "cpu", "cuda", "gpu"]
+BackendName = Literal["optuna", "wandb"]
+ExecutorName = Literal["local", "slurm"]
+
+_CHOICES = {"accelerator": AcceleratorName, "backend": BackendName, "executor": ExecutorName}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +29,8 @@ class Options:
     detach: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+        for name, kind in _CHOICES.items():
+            if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise UserError(f'unknown {name} "{value}"; {suggest(str(value), choices)}')
         for name in ("jobs", "devices", "micro_tokens"):
             if (value := getattr(self, name)) is not None and value < 1:

@@ -35,11 +35,7 @@ class SweepProgress:
         self._last_line = time.monotonic()
         self._is_searching = bool(plan.searches)
         parts = [f"{len(jobs)} of {len(plan.jobs)} runs to train"] * bool(plan.jobs)
-        for search in plan.searches:
-            limit = (
-                f"up to {search.run_cap} points" if search.run_cap else "points until it is over"
-            )
-            parts.append(f'"{search.name}" draws {limit}')
+        parts += [f'"{search.name}" draws {search.extent}' for search in plan.searches]
         width = executor.width if plan.searches else min(executor.width, len(jobs))
         parts.append(f"{width} at a time on {executor.place}")
         self._say(f'Study "{plan.study.name}": {", ".join(parts)}.')

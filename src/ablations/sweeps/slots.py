@@ -13,7 +13,7 @@ import psutil
 from ablations.config.schema import Config
 from ablations.errors import UserError
 from ablations.sweeps.options import Options
-from ablations.training.placement import Slot, working_bytes
+from ablations.training.placement import NO_GPU, Slot, working_bytes
 
 SLOT_VARIABLE = "ABLATIONS_SLOT"
 """Through which a command hands each of its W&B agents a part of the machine."""
@@ -31,7 +31,7 @@ def choose_slots(configs: Sequence[Config], options: Options) -> list[Slot]:
         return [Slot.model_validate_json(handed)]
     gpus = {} if options.accelerator == "cpu" else _gpus()
     if options.accelerator in ("cuda", "gpu") and not gpus:
-        raise UserError("--accelerator cuda: torch finds no GPU here; use --accelerator cpu")
+        raise UserError(NO_GPU)
     cores = joblib.cpu_count(only_physical_cores=True)
     return share_out(configs, options, cores, _host_bytes(), gpus)
 

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import optuna
@@ -18,6 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ablations.config.identity import run_id
 from ablations.errors import UserError, require
 from ablations.files import write_text
+from ablations.records import Study
 from ablations.sweeps.planning import Plan
 
 _TRIES = 4
@@ -27,11 +29,26 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+def journal_of(study: Study) -> Path:
+    return study.runs / "optuna.journal"
+
+
+def open_journal(path: Path) -> BaseStorage:
+    # Optuna's own lock outlives a killed holder, and stalls the next command for 30 s.
+    lock: Any = FileLock(f"{path}.flock")
+    return JournalStorage(JournalFileBackend(str(path), lock))
+
+
+def require_driver(url: str) -> None:
+    if url.startswith("postgresql+psycopg:"):
+        require("psycopg", "psycopg[binary]", "--storage with PostgreSQL")
+
+
 class Storage:
     def __init__(self, plan: Plan, url: str | None) -> None:
         """A URL that does not work is refused here, and nothing is written."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._runs, self._journal = plan.study.runs, plan.study.runs / "optuna.journal"
+        self._runs, self._journal = plan.study.runs, journal_of(plan.study)
         self.is_shared = url is not None
         self.name = _without_password(url) if url else str(self._journal)
         self.lock = FileLock(self._runs / "optuna.lock")
@@ -68,8 +85,7 @@ class Storage:
         return f"{self.name}: {_without_password(str(error).partition(chr(10))[0])}"
 
     def _connect(self, url: str) -> BaseStorage:
-        if url.startswith("postgresql+psycopg:"):
-            require("psycopg", "psycopg[binary]", "--storage with PostgreSQL")
+        require_driver(url)
         try:
             # A connection idles for a whole run, and the server may have dropped it by then.
             return _patiently(lambda: RDBStorage(url, engine_kwargs={"pool_pre_ping": True}))
@@ -80,20 +96,15 @@ class Storage:
             ) from None
 
     def _open_journal(self) -> BaseStorage:
-        def load() -> BaseStorage:
-            # Optuna's own lock outlives a killed holder, and stalls the next command for 30 s.
-            lock: Any = FileLock(f"{self._journal}.flock")
-            return JournalStorage(JournalFileBackend(str(self._journal), lock))
-
         try:
-            storage = load()
+            storage = open_journal(self._journal)
             if self._journal.read_bytes()[-1:] in (b"", b"\n"):
                 return storage
         except (ValueError, KeyError):
             pass
         log.warning("%s is damaged, and is made again from the records", self._journal)
         self._journal.replace(self._journal.with_suffix(".damaged"))
-        return load()
+        return open_journal(self._journal)
 
 
 class Trials:

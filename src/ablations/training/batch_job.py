@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 from contextlib import closing, suppress
-from pathlib import Path
 
 from ablations.records import Study
 from ablations.training.crew import TAKEN, Crew, import_libraries
@@ -13,11 +12,15 @@ from ablations.training.placement import Rank, Slot
 
 NOTICE_SECONDS = 120
 """How long before its time limit a job asks to be told."""
+_ENDING = "ending"
 
 
-def ending_path(job: Job) -> Path:
-    """Says why the job's last try ended. The other nodes, and the coordinator, read it."""
-    return job.folder / "ending"
+def last_ending(job: Job) -> tuple[str, str]:
+    """Which try of the job ended last, and why. The other nodes, and the coordinator, ask."""
+    with suppress(FileNotFoundError):
+        attempt, _, cause = (job.folder / _ENDING).read_text().partition(" ")
+        return attempt, cause
+    return "", ""
 
 
 def serve(job_json: str, slot_json: str) -> None:
@@ -34,35 +37,43 @@ def serve(job_json: str, slot_json: str) -> None:
     meeting = job.folder.resolve() / f"meeting-{attempt}"
     if not node:  # of the try before Slurm requeued this job
         Study(job.study).forget_failure(job.id)
+    ending = _train(job, slot, Rank(0, slot.devices, node, nodes, str(meeting)), attempt, signals)
+    if node:
+        return
+    meeting.unlink(missing_ok=True)
+    if job.outcome() or ending == TAKEN:
+        return
+    if signals:
+        _requeue(slurm_id)
+    else:  # no coordinator may be there to say so
+        job.fail("crashed", ending)
+
+
+def _train(job: Job, slot: Slot, first: Rank, attempt: str, signals: set[int]) -> str:
+    """Until this node's ranks end, another node's do, or Slurm says so. Gives the reason."""
+
+    def heard() -> str | None:
+        whose, cause = last_ending(job)
+        return cause if whose == attempt else None
+
+    def must_leave() -> bool:
+        # A job that got nowhere is left to its time limit, or it would requeue for ever.
+        has_notice = bool(signals) and not first.node and job.progress() != before
+        return signal.SIGTERM in signals or has_notice
+
     import_libraries()
     before = job.progress()
-    with closing(Crew(job, slot, Rank(0, slot.devices, node, nodes, str(meeting)))) as crew:
-        while not (ending := crew.ending() or _heard(job, attempt)):
-            # A job that got nowhere is left to its time limit, or it would requeue for ever.
-            if signal.SIGTERM in signals or (signals and not node and job.progress() != before):
+    with closing(Crew(job, slot, first)) as crew:
+        while not (ending := crew.ending() or heard()):
+            if must_leave():
                 crew.stop(NOTICE_SECONDS / 2)
                 ending = "Slurm stopped it"
                 break
             crew.wait(1)
         # The other nodes' ranks end when training does, while rank 0 goes on to score.
-        if not _heard(job, attempt) and not (node and (signals or crew.succeeded())):
-            ending_path(job).write_text(f"{attempt} {ending}")
-    if not node:
-        meeting.unlink(missing_ok=True)
-        if job.outcome() or ending == TAKEN:
-            return
-        if signals:
-            _requeue(slurm_id)
-        else:  # no coordinator may be there to say so
-            job.fail("crashed", ending)
-
-
-def _heard(job: Job, attempt: str) -> str | None:
-    with suppress(FileNotFoundError):
-        whose, _, ending = ending_path(job).read_text().partition(" ")
-        if whose == attempt:
-            return ending
-    return None
+        if not heard() and not (first.node and (signals or crew.succeeded())):
+            (job.folder / _ENDING).write_text(f"{attempt} {ending}")
+    return ending
 
 
 def _requeue(slurm_id: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ablations.config.schema import TrainConfig
-from ablations.data.prepared import HeldOut
+from ablations.data.held_out import HeldOut
 from ablations.training.datamodule import Share
 from ablations.training.evaluation import perplexity, sentence_nll
 from ablations.training.hardware import Hardware

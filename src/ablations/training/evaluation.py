@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ablations.config.schema import DecodeConfig
 from ablations.data.batching import Sentences, scoring_batches
 from ablations.data.held_out import HeldOut
 from ablations.data.subwords import Subwords
+from ablations.files import write_text
 from ablations.model.loss import token_nll
 from ablations.model.packing import Packed
 from ablations.model.search import beam_search
@@ -46,6 +48,13 @@ def score(
         "ppl": perplexity(nll, held_out),
     }
     return Scores(hypotheses, metrics, sentences, str(bleu.get_signature()))
+
+
+def save_texts(folder: Path, name: str, held_out: HeldOut, scores: Scores) -> None:
+    """`<name>.src`, `.hyp` and `.ref`, a sentence a line."""
+    texts = {"src": held_out.source_lines, "ref": held_out.references, "hyp": scores.hypotheses}
+    for suffix, lines in texts.items():
+        write_text(folder / f"{name}.{suffix}", "".join(f"{line}\n" for line in lines))
 
 
 def bleu_statistics(

@@ -13,14 +13,13 @@ from ablations.data.prepared import vocabulary_of
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
 from ablations.evaluations import Evaluation, Evaluations
-from ablations.files import write_text
 from ablations.model.attention_maps import attention_maps
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
 from ablations.records import Record, Study
 from ablations.tokens import EOS
 from ablations.training.checkpoints import load_weights
-from ablations.training.evaluation import score, translate
+from ablations.training.evaluation import save_texts, score, translate
 
 MOST_MAPPED_PIECES = 128
 """A map of a longer sentence could not be read."""
@@ -61,9 +60,7 @@ class Finished:
         self, held_out: HeldOut, subwords: Subwords, store: Evaluations, device: torch.device
     ) -> None:
         scores = score(self.model(device), held_out, subwords, self.record.config.decode)
-        texts = {"src": held_out.source_lines, "ref": held_out.references, "hyp": scores.hypotheses}
-        for suffix, lines in texts.items():
-            write_text(self.text_path(store, suffix), "".join(f"{line}\n" for line in lines))
+        save_texts(self.study.runs / self.record.id, store.name, held_out, scores)
         evaluation = Evaluation(
             id=self.record.id,
             pairs=pairs_of(held_out),
@@ -72,8 +69,8 @@ class Finished:
         )
         store.save(evaluation, scores.sentences)
 
-    def text_path(self, store: Evaluations, suffix: str = "hyp") -> Path:
-        return self.study.runs / self.record.id / f"{store.name}.{suffix}"
+    def text_path(self, store: Evaluations) -> Path:
+        return self.study.runs / self.record.id / f"{store.name}.hyp"
 
 
 class Translator:
@@ -102,9 +99,3 @@ class Translator:
 
 def pairs_of(held_out: HeldOut) -> str:
     return digest([held_out.source_lines, held_out.references], 16)
-
-
-def choose_device(accelerator: str) -> torch.device:
-    if accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise UserError("there is no CUDA device here; use --accelerator cpu")
-    return torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")

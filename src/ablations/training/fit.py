@@ -10,7 +10,7 @@ import torch
 
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
-from ablations.data.prepared import HeldOut
+from ablations.data.held_out import HeldOut
 from ablations.training.callbacks import AverageLast, Diverged, Monitor, Point
 from ablations.training.checkpoints import Trained
 from ablations.training.datamodule import Translations

@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from ablations.config.schema import Config
-from ablations.training.placement import Rank
+from ablations.errors import UserError
+from ablations.model.numerics import set_numerics
+from ablations.training.placement import NO_GPU, Rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALONE = Rank()
@@ -29,8 +31,7 @@ class Hardware(NamedTuple):
     @staticmethod
     def set_up(config: Config, accelerator: str, threads: int, rank: Rank = _ALONE) -> "Hardware":
         """Prepare this process for one run."""
-        torch.set_flush_denormal(True)  # before any thread starts, as threads inherit it
-        torch.set_num_threads(threads)
+        set_numerics(threads)
         _keep_freed_memory()
         device, precision = torch.device(accelerator), config.train.precision
         if device.type == "cuda":
@@ -38,9 +39,6 @@ class Hardware(NamedTuple):
             torch.cuda.set_device(device)
         if precision == "auto":
             precision = "bf16" if has_bf16(device) else "fp32"
-        # cuDNN's attention plans anew for every shape, and nearly every batch has its own.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        torch.backends.cudnn.allow_tf32 = False  # or a recurrent layer's fp32 would be less
         return Hardware(device, precision, threads, _compiles(device), rank)
 
     @property
@@ -61,6 +59,14 @@ class Hardware(NamedTuple):
             return round(torch.cuda.max_memory_allocated(self.device) / 2**20, 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return round(peak / (2**20 if sys.platform == "darwin" else 2**10), 1)
+
+
+def choose_device(accelerator: str) -> torch.device:
+    """For work in the command's own process."""
+    cuda = accelerator != "cpu" and torch.cuda.is_available()
+    if accelerator in ("cuda", "gpu") and not cuda:
+        raise UserError(NO_GPU)
+    return torch.device("cuda" if cuda else "cpu")
 
 
 def generator(device: torch.device) -> torch.Generator:

@@ -9,12 +9,12 @@ import numpy as np
 
 from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
-from ablations.files import is_sound_zip, write_text
+from ablations.files import is_sound_zip
 from ablations.records import Failure, Record, Study
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
 from ablations.training.checkpoints import Trained, load_weights, save_weights
-from ablations.training.evaluation import score
+from ablations.training.evaluation import save_texts, score
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from ablations.training.job import Job
@@ -109,9 +109,7 @@ def _score(
     sentences: dict[str, np.ndarray] = {}
     for split, held_out in data.held_out.items():
         scores = score(trained.model, held_out, data.subwords, job.config.decode)
-        texts = {"src": held_out.source_lines, "hyp": scores.hypotheses, "ref": held_out.references}
-        for suffix, lines in texts.items():
-            write_text(job.folder / f"{split}.{suffix}", "".join(f"{line}\n" for line in lines))
+        save_texts(job.folder, split, held_out, scores)
         if split == "dev":
             tracker.log_samples(held_out.source_lines, scores.hypotheses, held_out.references)
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}

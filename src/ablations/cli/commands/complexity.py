@@ -1,10 +1,12 @@
 """The command that measures Table 1."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
+
+from ablations.sweeps.options import AcceleratorName
 
 app = typer.Typer()
 
@@ -14,9 +16,7 @@ def complexity(
     study: Annotated[
         str | None, Option(metavar="NAME", help="The folder under results/. Default: complexity.")
     ] = None,
-    accelerator: Annotated[
-        Literal["auto", "cpu", "cuda", "gpu"], Option(help="Where to take the timings.")
-    ] = "auto",
+    accelerator: Annotated[AcceleratorName, Option(help="Where to take the timings.")] = "auto",
     longest: Annotated[
         int, Option(min=512, max=2**24, metavar="N", help="Timed lengths double from 256 to this.")
     ] = 4096,
@@ -37,19 +37,13 @@ def complexity(
     if memory is not None and not 0.01 <= memory <= 1e6:
         raise UserError(f"--memory cannot be {memory:g}; give gigabytes, from 0.01 up")
 
-    import torch
-
-    from ablations.cli.output import console
+    from ablations.cli import output
     from ablations.complexity.measuring import Sizes, measure
-    from ablations.reports.render import to_terminal
-    from ablations.training.hardware import Hardware
+    from ablations.training.hardware import Hardware, choose_device
 
-    cuda = accelerator != "cpu" and torch.cuda.is_available()
-    if accelerator in ("cuda", "gpu") and not cuda:
-        raise UserError("torch finds no CUDA device here; use --accelerator cpu")
+    device = choose_device(accelerator)
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()  # better to learn now that it cannot be written
-    device = torch.device("cuda" if cuda else "cpu")
     found = measure(
         Sizes(longest=longest, repeats=repeats),
         device,
@@ -58,6 +52,4 @@ def complexity(
         say=lambda doing: print(doing, file=sys.stderr),
     )
     measurements.save(folder, found)
-    for table in table1.write(folder).values():
-        console().print(to_terminal(table), "")
-    print(f"Written to {folder}/table1*.{{csv,md,tex}} and {folder}/plots/", file=sys.stderr)
+    output.show_table1(folder)

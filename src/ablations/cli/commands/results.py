@@ -1,20 +1,20 @@
 """Commands that show what finished runs found."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ablations.cli.options import Json
+from ablations.cli.options import EveryStudy, Json
+from ablations.sweeps.options import AcceleratorName
 
 app = typer.Typer()
 
-EveryStudy = Annotated[str | None, Option(metavar="NAME", help="Default: every study.")]
 OneStudy = Annotated[str | None, Option(metavar="NAME", help="Needed if several studies fit.")]
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
 Margin = Annotated[float, Option(metavar="BLEU", help="Differences within this are the same.")]
-Device = Annotated[Literal["auto", "cpu", "cuda", "gpu"], Option(help="Where to translate.")]
+Device = Annotated[AcceleratorName, Option(help="Where to translate.")]
 
 
 @app.command()

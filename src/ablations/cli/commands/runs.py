@@ -1,12 +1,21 @@
 """Commands that train runs, and keep track of them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from ablations.cli.options import CONFIG_HELP, STUDY_HELP, Accelerator, Config, Json, Retry, Study
-from ablations.sweeps.options import Options
+from ablations.cli.options import (
+    CONFIG_HELP,
+    STUDY_HELP,
+    Accelerator,
+    Config,
+    EveryStudy,
+    Json,
+    Retry,
+    Study,
+)
+from ablations.sweeps.options import BackendName, ExecutorName, Options
 
 app = typer.Typer()
 
@@ -16,7 +25,7 @@ Devices = Annotated[
 MicroTokens = Annotated[
     int | None, Option(min=1, help="The most target tokens in one pass. Default: what fits.")
 ]
-Executor = Annotated[Literal["local", "slurm"], Option(help="Train here, or on a cluster.")]
+Executor = Annotated[ExecutorName, Option(help="Train here, or on a cluster.")]
 Partition = Annotated[str | None, Option(metavar="NAME", help="Slurm: the partition.")]
 Time = Annotated[
     str | None,
@@ -44,9 +53,7 @@ def sweep(
     devices: Devices = None,
     accelerator: Accelerator = "auto",
     micro_tokens: MicroTokens = None,
-    backend: Annotated[
-        Literal["optuna", "wandb"], Option(help="Who hands out the points.")
-    ] = "optuna",
+    backend: Annotated[BackendName, Option(help="Who hands out the points.")] = "optuna",
     storage: Annotated[
         str | None, Option(metavar="URL", help="Optuna's database. Default: a file in runs/.")
     ] = None,
@@ -136,7 +143,7 @@ def trial(
 
 @app.command()
 def status(
-    study: Annotated[str | None, Option(metavar="NAME", help="Default: every study.")] = None,
+    study: EveryStudy = None,
     json: Json = False,
 ) -> None:
     """Show which runs are done, running, failed and waiting."""
@@ -151,7 +158,7 @@ def pull(
         str | None,
         Argument(metavar="[[ENTITY/]PROJECT]", help="Default: WANDB_PROJECT, or ablations."),
     ] = None,
-    study: Annotated[str | None, Option(metavar="NAME", help="Default: every study.")] = None,
+    study: EveryStudy = None,
 ) -> None:
     """Fetch records from a W&B project, for agents that share no disk."""
     from ablations.cli import pulling

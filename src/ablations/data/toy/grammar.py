@@ -192,7 +192,7 @@ def _tidy(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def generate() -> dict[str, list[tuple[str, str]]]:
+def generate() -> dict[str, list[Pair]]:
     """The (English, German) pairs of "train", "dev" and "test". No English sentence repeats."""
     grammar = _Grammar(SEED)
     translations: dict[str, str] = {}

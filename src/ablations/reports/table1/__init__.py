@@ -7,8 +7,8 @@ import pandas as pd
 from ablations import measurements
 from ablations.errors import UserError
 from ablations.records import RESULTS, Study
-from ablations.reports.figures import Plot, save_plot
-from ablations.reports.render import Table, save
+from ablations.reports.figures import Plot
+from ablations.reports.table import Table
 from ablations.reports.table1 import plots, tables
 from ablations.reports.table1.scores import scores_in
 
@@ -37,15 +37,6 @@ def build(folder: Path) -> tuple[dict[str, Table], list[Plot]] | None:
     return by_stem, plots.all_of(found)
 
 
-def write(folder: Path) -> dict[str, Table]:
-    by_stem, drawings = _built(folder)
-    for stem, table in by_stem.items():
-        save(table, folder, stem)
-    for plot in drawings:
-        save_plot(plot, folder / "plots")
-    return by_stem
-
-
 def frame(study: str | None = None) -> pd.DataFrame:
     """The columns of `table1.csv`: of a study, or else of `results/complexity/`.
 
@@ -54,13 +45,8 @@ def frame(study: str | None = None) -> pd.DataFrame:
     folder, others = folder_of(study), folders()
     if study is None and len(others) == 1:
         (folder,) = others
-    return _built(folder)[0]["table1"].frame
-
-
-def _built(folder: Path) -> tuple[dict[str, Table], list[Plot]]:
     if built := build(folder):
-        return built
+        return built[0]["table1"].frame
     option = "" if folder.name == _DEFAULT else " with this --study"
-    others = ", ".join(other.name for other in folders())
-    instead = f", or choose from {others}" if others else ""
+    instead = f", or choose from {', '.join(other.name for other in others)}" if others else ""
     raise UserError(f"{folder} has no measurements; run `ablations complexity`{option}{instead}")
