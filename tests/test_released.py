@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import ablations
+from ablations.config.identity import digest
 from ablations.data.prepared import prepare
 from ablations.records import Study
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import score
 
-RELEASES = sorted((Path(__file__).parent / "released").glob("format-*"))
+RELEASED = Path(__file__).parent / "released"
+RELEASES = sorted(RELEASED.glob("format-*"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -44,3 +46,38 @@ def test_stored_weights_score_as_they_did(study):
     scores = score(trained.model, data.held_out["dev"], data.subwords, record.config.decode)
     assert scores.metrics["ppl"] == pytest.approx(record.metrics["dev_ppl"], rel=1e-4)
     assert scores.metrics["bleu"] == pytest.approx(record.metrics["dev_bleu"], abs=0.1)
+
+
+@pytest.fixture
+def searched(workdir, monkeypatch):
+    """A study on a user's own file, with a search, a further test set and Table 1."""
+    shutil.copytree(RELEASED / "search-1", workdir, dirs_exist_ok=True)
+    monkeypatch.setenv("ABLATIONS_CACHE", str(workdir / "cache"))
+    return Study("old")
+
+
+def assert_same_figures(now, path, *columns):
+    then = pd.read_csv(path)
+    for column in columns:
+        assert now[column].tolist() == pytest.approx(then[column].tolist())
+
+
+def test_a_stored_search_has_nothing_left_to_draw(searched):
+    then = shutil.copy(searched.results / "drawn-trials.csv", "then.csv")
+    now = ablations.sweep("drawn.yaml", "old.yaml", seeds=1)
+    assert_same_figures(now, then, "trial", "train.lr_scale", "score")
+    assert not list(searched.runs.glob("*/log"))
+
+
+def test_stored_evaluations_and_measurements_give_their_tables(searched):
+    news, table1 = ablations.table3("old", split="news"), ablations.table1("old")
+    assert_same_figures(news, searched.results / "table3-news.csv", "bleu", "ppl")
+    assert_same_figures(table1, searched.results / "table1.csv", "flops_exp_n", "time_exp_n")
+
+
+def test_a_prepared_corpus_keeps_its_vocabulary_and_its_pairs(searched):
+    record = next(iter(searched.records().values()))
+    Path("pairs.tsv").unlink()  # so that nothing can be made again
+    data = prepare(record.config.data)
+    assert digest(data.subwords.pieces()) == record.vocabulary
+    assert len(data.source.lengths) + len(data.held_out["dev"].references) == 120

@@ -135,8 +135,9 @@ def test_a_resumed_run_keeps_its_size_of_pass_unless_a_smaller_one_is_asked_for(
         assert load_state(Path("resume.ckpt"))["ranks"][0]["micro_tokens"] == used
 
 
-def test_a_checkpoint_of_format_1_carries_on(data):
-    stored = Path(__file__).parents[1] / "released/resume-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_checkpoint_carries_on(data, version):
+    stored = Path(__file__).parents[1] / f"released/resume-{version}"
     config, dev, points = load_config(stored / "old.yaml"), data.held_out["dev"], []
     shutil.copy(stored / "resume.ckpt", "old.ckpt")
     resumed, whole = (
