@@ -59,3 +59,4 @@ decode:
   beam: 4
   alpha: 0.6
   max_extra: 50
+  min_length: 0           # pieces; 1 forbids a blank translation

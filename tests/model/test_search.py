@@ -43,7 +43,8 @@ def plain_beam_search(model, source, decode):
         extensions = []
         for score, prefix in live:
             log_p = log_probabilities(model, source, [*prefix, EOS])[-1].tolist()
-            pieces = [EOS] if length == limit else range(EOS, len(log_p))
+            too_short = len(prefix) < decode.min_length
+            pieces = [EOS] if length == limit else range(EOS + too_short, len(log_p))
             extensions += [(score + log_p[piece], [*prefix, piece]) for piece in pieces]
         kept = sorted(extensions, reverse=True)[: decode.beam]
         penalty = ((5 + length) / 6) ** decode.alpha
@@ -88,6 +89,17 @@ def test_batched_equals_single_equals_the_plain_rule(either_path, changes, beam,
     batched = beam_search(model, pack(sources), decode)
     assert batched == [beam_search(model, pack([source]), decode)[0] for source in sources]
     assert batched == [plain_beam_search(model, source, decode) for source in sources]
+
+
+@pytest.mark.parametrize("least", [1, 5])
+def test_a_least_length_holds_unless_the_limit_comes_first(either_path, least):
+    model, sources = varied_model(12), sentences(1, 6, 3, vocab=12)
+    model.decoder[-1].residuals[2].norm.bias.data = 5 * model.embedding.weight.data[EOS]
+    assert beam_search(model, pack(sources), DecodeConfig()) == [[], [], []]
+    decode = DecodeConfig(max_extra=3, min_length=least)
+    found = beam_search(model, pack(sources), decode)
+    assert found == [plain_beam_search(model, source, decode) for source in sources]
+    assert all(len(ids) >= min(least, len(s) + 2) for ids, s in zip(found, sources, strict=True))
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.6, 4.0])

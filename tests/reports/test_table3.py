@@ -4,6 +4,7 @@ import re
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from studies import add_lifelike, add_record, full_study, planned
@@ -68,6 +69,22 @@ def test_what_is_missing_is_empty_and_marked(heads):
     assert (one.seeds, one.verdict, one.note) == ("2", "unclear", "1 missing")
     assert (four.seeds, four.bleu, four.delta_bleu, four.window) == ("0", "", "", "")
     assert four.note == "1 diverged, 2 missing"
+
+
+def test_blank_translations_are_counted_and_the_difference_is_given_without_them(heads):
+    records = fill(heads, heads.jobs)
+    clean = rows()
+    assert not any("Blank" in warning for warning in build_table(heads.study).warnings)
+    assert clean.delta_bleu_no_blanks[1:].tolist() == pytest.approx(clean.delta_bleu[1:].tolist())
+    for record in (r for r in records if r.config.model.heads == 16):
+        arrays = heads.study.sentences(record.id)
+        del arrays["format"]
+        arrays["dev_bleu"][: 30 + 30 * record.config.seed, [0, *range(2, 10)]] = 0
+        heads.study.save_record(record, arrays | {"dev_source_words": np.arange(300) // 30})
+    row = rows().loc["heads=16"]
+    assert row.blank_share == pytest.approx(0.2)  # the first 30 sources are blank themselves
+    assert row.delta_bleu < 0 < row.delta_bleu_no_blanks
+    assert "0.0% in base, and up to 20.0% in heads=16" in build_table(heads.study).warnings[-1]
 
 
 def test_stale_records_are_counted_and_never_pooled(heads):

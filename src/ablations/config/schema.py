@@ -37,6 +37,7 @@ class DecodeConfig(Section):
     beam: Count = 4
     alpha: Annotated[Real, Field(ge=0, le=10)] = 0.6
     max_extra: Annotated[Integer, Field(ge=0, lt=2**31)] = 50
+    min_length: Annotated[Integer, Field(ge=0, lt=2**31)] = 0
 
 
 class Config(Section):

@@ -26,7 +26,8 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
 
     A step keeps a sentence's K most probable extensions, and those that end in EOS are finished,
     so a beam of 1 is greedy search. A hypothesis lives until it cannot beat the best finished one
-    even under the most favourable length penalty. At source + `max_extra` pieces it must end.
+    even under the most favourable length penalty. It cannot end before `min_length` pieces, unless
+    it must: at source + `max_extra`.
     """
     decoder, device, beam = CachedDecoder(model, source), source.ids.device, decode.beam
     limits = source.layout.starts.diff() + decode.max_extra
@@ -45,7 +46,8 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
         sentence = decoder.sentence
         size, must_end = chunk_size(model.embedding.weight), limits[sentence] == length
         chunks = zip(states.split(size), must_end.split(size), strict=True)
-        found = [_extensions(model.logits(x), beam, ends) for x, ends in chunks]
+        first = EOS if length > decode.min_length else EOS + 1
+        found = [_extensions(model.logits(x), first, beam, ends) for x, ends in chunks]
         log_p, ids = (torch.cat(parts) for parts in zip(*found, strict=True))
 
         options = ids.shape[1]
@@ -73,14 +75,14 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
     return best
 
 
-def _extensions(logits: Tensor, beam: int, must_end: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, up to K) log-probabilities and ids of each hypothesis's best next pieces."""
-    options = min(beam, logits.shape[1] - EOS)
+def _extensions(logits: Tensor, first: int, beam: int, must_end: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, up to K) log-probabilities and ids of the best next pieces, from the id `first` on."""
+    options = min(beam, logits.shape[1] - first)
     if build.usable(logits):
-        log_totals, values, ids = ops.top_logits(logits, EOS, options)
+        log_totals, values, ids = ops.top_logits(logits, first, options)
     else:
-        values, ids = logits[:, EOS:].topk(options)
-        log_totals, ids = logits.logsumexp(-1), ids + EOS
+        values, ids = logits[:, first:].topk(options)
+        log_totals, ids = logits.logsumexp(-1), ids + first
     if must_end.any():
         values[must_end], ids[must_end] = -torch.inf, EOS
         values[must_end, 0] = logits[must_end, EOS]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ablations.config.identity import spell, variant_changes
 from ablations.records import Base, Study
+from ablations.reports.blanks import blank_cells
 from ablations.reports.judging import (
     BLEU_MARGIN,
     SEEDS_FOR_A_VERDICT,
@@ -38,6 +39,7 @@ _COLUMNS = """
     ppl_verdict paper_ppl paper_bleu ppl_sd chrf train_seconds sweep study data note
     seeds_needed to_settle margin delta_ppl_low delta_ppl_high ppl_p ppl_p_adj ppl_seeds_needed
     ppl_to_settle device_seconds tokens_per_s peak_memory_mb best_step overfitted
+    blank_share delta_bleu_no_blanks
 """
 _TEXT = "group variant positions verdict ppl_verdict sweep study data note to_settle ppl_to_settle"
 _WHOLE = """
@@ -157,7 +159,7 @@ def _cells(scored: Scored, base: Scored, extra: list[str]) -> dict[str, Any]:
     if scored is not base and len(scored.runs) >= SEEDS_FOR_A_VERDICT:  # its verdict rests on base
         notes += [f"{gap} in base" for gap in base.gaps()]
     cells |= {"seeds": len(scored.runs), "note": ", ".join(notes) or None}
-    cells["data"] = row.config.data.label()
+    cells |= {"data": row.config.data.label()} | blank_cells(scored, base)
     if paper := paper_row(base.row.config, row.config):
         cells |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
     if metrics := [run.record.metrics for run in scored.runs]:
