@@ -35,9 +35,6 @@ class Reach(NamedTuple):
         return before, after
 
 
-_PLAIN = Reach(), Reach(after=0)
-
-
 def attend(
     q: Tensor,
     kv: Tensor,
@@ -52,8 +49,6 @@ def attend(
     # A band's blocks hold half as many keys again as the band itself.
     if longest > max(SHORT, 1.5 * sum(reach.within(longest))):
         return attend_banded(q, kv, queries, heads, reach, rate)
-    if q.is_cuda and reach in _PLAIN and not (rate or queries.has_filler or keys.has_filler):
-        return attend_packed(q, kv, queries, keys, heads, reach)
     if q.is_cuda or longest > SHORT:
         return attend_fused(q, kv, queries, keys, heads, reach, rate)
     if build.usable(q) and not rate:
@@ -90,26 +85,6 @@ def attend_fused(
     Q, K, V = _on_grid(q, kv, queries, keys, heads)
     out = dot_product.fused(Q, K, V, _visible(queries, keys, reach), rate)
     return queries.from_grid(join_heads(out))
-
-
-def attend_packed(
-    q: Tensor, kv: Tensor, queries: Layout, keys: Layout, heads: int, reach: Reach
-) -> Tensor:
-    """CUDA's kernel straight from the packed rows. It knows no window, and writes no filler."""
-    Q, K, V = split_heads(q[None], kv[None], heads)
-    out, *_ = torch.ops.aten._efficient_attention_forward(
-        *(x.transpose(1, 2) for x in dot_product.aligned(Q, K, V)),
-        bias=None,
-        cu_seqlens_q=queries.starts,
-        cu_seqlens_k=keys.starts,
-        max_seqlen_q=queries.longest,
-        max_seqlen_k=keys.longest,
-        dropout_p=0.0,
-        custom_mask_type=int(reach.after == 0),
-        compute_log_sumexp=torch.is_grad_enabled(),
-        scale=Q.shape[-1] ** -0.5,
-    )
-    return out[0, ..., : V.shape[-1]].flatten(1)
 
 
 def attend_banded(

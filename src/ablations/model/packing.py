@@ -38,7 +38,6 @@ class Layout(NamedTuple):
     position: Tensor
     """(T,) its position there."""
     longest: int
-    has_filler: bool = False
 
     @staticmethod
     def of(lengths: ArrayLike, multiple: int = 1) -> "Layout":
@@ -49,7 +48,7 @@ class Layout(NamedTuple):
         sentence[:real] = np.repeat(np.arange(len(lengths)), lengths)
         position[:real] = np.arange(real) - starts[sentence[:real]]
         tensors = map(torch.from_numpy, (starts.astype(np.int32), sentence, position))
-        return Layout(*tensors, int(lengths.max()), bool(real % multiple))  # type: ignore[call-arg,arg-type]
+        return Layout(*tensors, int(lengths.max()))  # type: ignore[call-arg,arg-type]
 
     def to(self, device: torch.device) -> "Layout":
         starts, sentence, position = (x.to(device, non_blocking=True) for x in self[:3])
