@@ -32,7 +32,7 @@ def test_every_setting_is_part_of_an_id():
     others |= {"train.precision": "fp32", "model.window": 3}
     others |= {"train.clip_norm": 1, "train.weight_decay": 0.1, "model.attention_dropout": 0.1}
     others |= {"data.max_ratio": 2, "data.train_fraction": 0.5}
-    others |= {"data.tokenizer": "char", "data.dev_size": 9}
+    others |= {"data.tokenizer": "char", "data.dev_size": 9, "decode.min_length": 1}
     fixed = {"data.source", "data.target", "data.test", "model.encoder_layer"}
     # These count only with their layer, or with a user's files; each has tests beside those.
     for section, names in (
