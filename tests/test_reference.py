@@ -1,0 +1,49 @@
+"""The published studies: their tables are what their records give."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from commands import run
+
+ROOT = Path(__file__).parents[1]
+STUDIES = sorted(ROOT.glob("results/reference*"))
+MADE = ("*.csv", "*.md", "*.tex", "*.html", "plots*")
+
+
+def files(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("published", STUDIES, ids=lambda path: path.name)
+def test_the_tables_command_makes_the_published_tables_again(workdir, published):
+    fresh = Path("results", published.name)
+    shutil.copytree(published, fresh, ignore=shutil.ignore_patterns(*MADE))
+    run("tables")
+    run("tables", "--split=test")
+    assert files(fresh) == files(published)
+    for name in files(published):
+        if name.suffix == ".csv":  # another processor may round the tenth digit otherwise
+            frames = (pd.read_csv(folder / name) for folder in (fresh, published))
+            pd.testing.assert_frame_equal(*frames, rtol=1e-7, obj=str(name))
+        elif name.suffix in (".md", ".tex"):
+            assert (fresh / name).read_bytes() == (published / name).read_bytes(), name
+
+
+def test_they_are_small_and_name_no_folder():
+    paths = [study / name for study in STUDIES for name in files(study)]
+    assert 0 < sum(path.stat().st_size for path in paths) < 10e6
+    for path in (path for path in paths if path.suffix == ".json"):
+        assert '"/' not in json.dumps(json.loads(path.read_bytes())), path
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page):
+    tables = "".join(path.read_text("utf-8") for study in STUDIES for path in study.glob("*.md"))
+    figure = r"\d+\.\d\d ± \d+\.\d\d|[+-][\d.]+ \[[+-][\d.]+, [+-][\d.]+\]"
+    quoted = set(re.findall(figure, (ROOT / page).read_text("utf-8")))
+    assert quoted
+    assert not quoted - set(re.findall(figure, tables))
