@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences, training_batches
+from ablations.model.numerics import set_numerics
 from ablations.model.transformer import sinusoids
 from ablations.tokens import BOS, MAX_PIECES, PAD
 from ablations.training.schedule import learning_rate
@@ -55,9 +56,7 @@ class PlainTransformer(nn.Module):
 
 
 def tokens_per_second(work: Workload) -> float:
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(work.threads)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for every shape
+    set_numerics(work.threads)
     config, train = work.config, work.config.train
     model = PlainTransformer(config).to(work.device)
     adam = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9, fused=True)

@@ -51,8 +51,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seed_torch():
+def _fresh_torch():
     torch.manual_seed(0)
+    yield
+    torch.set_flush_denormal(False)  # commands turn it on, and hypothesis then draws no floats
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from ablations.stored import (
 )
 
 RESULTS, RUNS = Path("results"), Path("runs")
+_WEIGHTS = "weights.ckpt"
 
 Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^./\x00][^/\x00]*$")]
 """It becomes part of a path, and may have come from another machine."""
@@ -149,6 +150,12 @@ class Study:
 
     def exists(self) -> bool:
         return (self.results / "study.json").exists()
+
+    def weights(self, run_id: str) -> Path:
+        return self.runs / run_id / _WEIGHTS
+
+    def has_weights(self) -> bool:
+        return any(self.runs.glob(f"*/{_WEIGHTS}"))
 
     def base(self) -> Base:
         return read(self.results / "study.json", Base)

@@ -99,10 +99,29 @@ def test_an_unknown_run_gets_the_way_out(study, name, message):
 
 def test_a_name_that_two_studies_have_needs_its_study(study):
     shutil.copytree(study.results, "results/copy")
+    shutil.copytree(study.runs, "runs/copy", symlinks=True)
     with pytest.raises(UserError, match="add --study: copy, tiny"):
         run_of("base")
     both = json.loads(cli("compare", "copy:base", "tiny:base", "--json").stdout)
     assert (both["bleu"]["delta"], both["bleu"]["p"], both["sentences"]) == (0, 1, [])
+
+
+def test_a_study_trained_here_is_meant_before_a_published_one(study, news, caplog):
+    shutil.copytree(study.results, "results/published")
+    assert lookup.find(["base"], None)[0].study.name == "tiny"
+    assert 'using "tiny"' in caplog.text
+    cli("evaluate", "news.en", "news.de")
+    assert [path.parts[1] for path in Path("results").glob("*/evaluations")] == ["tiny"]
+    shutil.rmtree(study.runs)
+    with pytest.raises(UserError, match="add --study: published, tiny"):
+        run_of("base")
+
+
+@pytest.mark.parametrize("command", [("translate", "base"), ("evaluate", "news.en", "news.de")])
+def test_a_finished_run_computes_without_tf32_as_it_was_trained(news, monkeypatch, command):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert cli(*command, stdin="The dog sleeps.").exit_code == 0
+    assert not torch.backends.cudnn.allow_tf32
 
 
 def test_compare_agrees_with_the_table_and_with_sacrebleu_on_its_sentences(study):

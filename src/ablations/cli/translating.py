@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from ablations.cli import output
 from ablations.config.changes import Change, apply_changes, split_arguments
 from ablations.config.data import READING_KEYS
@@ -16,6 +18,7 @@ from ablations.data.subwords import Subwords
 from ablations.errors import UserError, suggest
 from ablations.evaluations import SPLITS, Evaluations
 from ablations.files import write_text
+from ablations.model.numerics import set_numerics
 from ablations.records import Study
 from ablations.reports import lookup
 from ablations.reports.figures import save_plot
@@ -33,7 +36,7 @@ log = logging.getLogger(__name__)
 def translate(name: str, study: str | None, accelerator: str, maps_folder: Path | None) -> None:
     """`maps_folder` is where attention maps go, if they are wanted."""
     (found,) = lookup.find([name], study)
-    translator = Translator(Finished(found.study, found.record), choose_device(accelerator))
+    translator = Translator(Finished(found.study, found.record), _device(accelerator))
     if sys.stdin.isatty():
         print("Type a sentence a line, then Ctrl-D.", file=sys.stderr)
     lines = decode_lines(sys.stdin.buffer.read(), "stdin")
@@ -70,7 +73,7 @@ def evaluate(
     files, reading = _files_and_settings(arguments)
     study, runs = _chosen(study_name, variants)
     store = Evaluations(study.results, name or _name_of(files[0]))
-    device = choose_device(accelerator)
+    device = _device(accelerator)
     if not (present := [run for run in runs if run.weights.exists()]):
         raise runs[0].absence()
     sets: dict[DataConfig, tuple[HeldOut, Subwords]] = {}
@@ -99,6 +102,12 @@ def evaluate(
     print(f"The translations are in {where}", file=sys.stderr)
 
 
+def _device(accelerator: str) -> torch.device:
+    """Set up as for a run, so that a model computes what it did when it was scored."""
+    set_numerics(torch.get_num_threads())
+    return choose_device(accelerator)
+
+
 def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Change]]:
     names, changes = split_arguments(arguments)
     allowed = [f"data.{key}" for key in READING_KEYS]
@@ -120,7 +129,7 @@ def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, lis
         studies = [*{each.study.name: each.study for each in found}.values()]
         records = [record for each in found for record in each.row.runs.records]
     else:
-        studies = Study.existing(study_name)
+        studies = [lookup.one_of(Study.existing(study_name))]
         records = [record for row in gather(studies[0]).rows for record in row.runs.records]
     if len(studies) > 1:
         raise UserError(f"choose one study with --study: {', '.join(s.name for s in studies)}")

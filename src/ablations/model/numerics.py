@@ -1,4 +1,4 @@
-"""torch's process-wide switches, the same wherever a model is trained or timed."""
+"""torch's process-wide switches, the same wherever a model is trained, used or timed."""
 
 import torch
 

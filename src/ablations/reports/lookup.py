@@ -1,5 +1,6 @@
 """Finding the variant or the run that a user names."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from ablations.reports.variants import Row, Variant, gather
 
 _SHORTEST_ID = 4
 
+log = logging.getLogger(__name__)
+
 
 class Found(NamedTuple):
     study: Study
@@ -26,8 +29,8 @@ class Found(NamedTuple):
 def find(names: Sequence[str], study: str | None) -> list[Found]:
     """Each name is a variant (`base`, `heads=4`, `heads=4 seed=2`) or a run's id or folder.
 
-    They are looked for in `study`, or in the one study that has them all. `other:base` names a
-    variant of the study `other`.
+    They are looked for in `study`, or in the `one_of` the studies that have them all. `other:base`
+    names a variant of the study `other`.
     """
     known = {each.name for each in Study.existing()}
     found, loose = {}, []
@@ -42,19 +45,28 @@ def find(names: Sequence[str], study: str | None) -> list[Found]:
     return [found[name] for name in names]
 
 
+def one_of(studies: Sequence[Study]) -> Study:
+    """Of several, the only one that was trained here: a clone also holds the published ones."""
+    if len(studies) == 1:
+        return studies[0]
+    trained = [study for study in studies if study.has_weights()]
+    if len(trained) != 1:
+        names = ", ".join(study.name for study in studies)
+        raise UserError(f"several studies fit; add --study: {names}")
+    log.warning('several studies fit; using "%s", which was trained here', trained[0].name)
+    return trained[0]
+
+
 def _in_one_study(names: list[str], studies: list[Study]) -> list[Found]:
-    matches, problems = [], []
+    matches, problems = {}, []
     for study in studies:
         try:
-            matches.append(list(map(_Catalogue(study).find, names)))
+            matches[study] = list(map(_Catalogue(study).find, names))
         except UserError as problem:
             problems.append(str(problem))
-    if len(matches) > 1:
-        choices = ", ".join(match[0].study.name for match in matches)
-        raise UserError(f"several studies have {' and '.join(names)}; add --study: {choices}")
     if not matches:
         raise UserError("\n".join(dict.fromkeys(problems)))
-    return matches[0]
+    return matches[one_of([*matches])]
 
 
 class _Catalogue:

@@ -35,7 +35,7 @@ class Finished:
     def __init__(self, study: Study, record: Record) -> None:
         self.study, self.record, self._base = study, record, study.base().config
         trained = record.config.model_copy(update={"decode": self._base.decode})
-        self.weights = study.runs / run_id(trained, record.fingerprint) / "weights.ckpt"
+        self.weights = study.weights(run_id(trained, record.fingerprint))
 
     def absence(self) -> UserError:
         """What to say when the weights are not there."""

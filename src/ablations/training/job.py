@@ -40,7 +40,7 @@ class Job(BaseModel):
 
     @property
     def weights(self) -> Path:
-        return Study(self.study).runs / self.weights_id / "weights.ckpt"
+        return Study(self.study).weights(self.weights_id)
 
     @property
     def checkpoint(self) -> Path:

@@ -11,7 +11,7 @@ from ablations.sweeps.options import AcceleratorName
 
 app = typer.Typer()
 
-OneStudy = Annotated[str | None, Option(metavar="NAME", help="Needed if several studies fit.")]
+OneStudy = Annotated[str | None, Option(metavar="NAME", help="Default: the one that fits.")]
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
 Margin = Annotated[float, Option(metavar="BLEU", help="Differences within this are the same.")]
 Device = Annotated[AcceleratorName, Option(help="Where to translate.")]
