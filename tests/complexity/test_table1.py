@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from studies import add_record, planned
 
 from ablations import UserError, measurements
@@ -67,6 +68,18 @@ def test_counted_orders_match_the_paper_and_the_efficient_layers_skip_the_work(f
     in_n = frame.set_index("layer").flops_exp_n
     assert in_n[["linformer", "reformer", "longformer"]].max() < 1.1
     assert in_n["sparse"] < 1.6
+
+
+def test_measurements_still_open_once_a_layer_type_is_added(folder, monkeypatch):
+    before, _ = table1.build(folder)
+    monkeypatch.setitem(STATED, "newer", STATED["conv"])
+    after, plots = table1.build(folder)
+    assert [(t.rows, t.notes) for t in after.values()] == [
+        (t.rows, t.notes) for t in before.values()
+    ]
+    for plot in plots:
+        plot.draw(figure := Figure())
+        assert "newer" not in [text.get_text() for text in figure.legends[0].get_texts()]
 
 
 def test_disagreements_and_sizes_that_do_not_fit_are_shown(folder):

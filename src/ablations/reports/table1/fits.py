@@ -21,6 +21,11 @@ def series(points: Iterable[Point], layer: str, name: str) -> list[Point]:
     return [point for point in points if (point.layer, point.series) == (layer, name)]
 
 
+def layers(found: Measurements) -> list[str]:
+    """Measurements lack the layer types that were added after them."""
+    return [layer for layer in STATED if series(found.counts, layer, "n")]
+
+
 def exponent(points: Iterable[tuple[Any, Any]]) -> float | None:
     """The least-squares slope on log-log axes. None without two points."""
     logs = [(math.log(x), math.log(y)) for x, y in points if x and y]

@@ -45,7 +45,7 @@ def all_of(found: Measurements) -> list[Plot]:
 
 def _counts(found: Measurements, figure: "Figure") -> None:
     in_n, in_d, in_width, whole, depth, path = panels(figure, 6, 3)
-    for layer in STATED:
+    for layer in fits.layers(found):
         style = _style(layer)
         by_n, by_d, by_width = (fits.series(found.counts, layer, x) for x in ("n", "d", "width"))
         lengths, paths = [c.n for c in by_n], fits.series(found.paths, layer, "n")
@@ -68,7 +68,7 @@ def _counts(found: Measurements, figure: "Figure") -> None:
 
 def _costs(found: Measurements, figure: "Figure") -> None:
     forward, backward, held, peak = panels(figure, 4, 2)
-    for layer in ("scores", *STATED):
+    for layer in ("scores", *fits.layers(found)):
         style, costs = _style(layer), fits.costs_of(found, layer)
         lengths = [n for n, _ in costs]
         for axes, name in ((forward, "forward"), (backward, "backward")):
@@ -105,7 +105,8 @@ def _style(layer: str) -> dict[str, Any]:
         return _style("attention") | {"label": label(layer), "linestyle": ":", "marker": "x"}
     index = list(STATED).index(layer)
     look = {} if STATED[layer].in_paper else {"linestyle": "--", "linewidth": 1, "mfc": "none"}
-    return {"label": layer, "color": COLOURS[index], "marker": MARKERS[index]} | look
+    colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+    return {"label": layer, "color": colour, "marker": marker} | look
 
 
 def _log_log(axes: "Axes", title: str, x: str, y: str) -> None:

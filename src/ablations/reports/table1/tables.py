@@ -25,7 +25,7 @@ _NO_ROOM = "does not fit"
 
 def orders(found: Measurements, study: Scores | None) -> Table:
     scores = study.by_layer if study else {}
-    lines = [fits.row(found, layer) for layer in STATED]
+    lines = [fits.row(found, layer) for layer in fits.layers(found)]
     for line in lines:
         line["bleu"], line["bleu_sd"], _ = scores.get(line["layer"], (None, None, None))
         line["hardware"] = found.machine.name
@@ -95,7 +95,7 @@ def _method(found: Measurements, attention: Mapping[str, Any]) -> list[str]:
 
 
 def costs(found: Measurements) -> Table:
-    order = ["attention", "scores", *list(STATED)[1:]]
+    order = ["attention", "scores", *fits.layers(found)[1:]]
     timings = {layer: fits.series(found.timings, layer, "n") for layer in order}
     shown = [
         _cost_line(next((each for each in reversed(own) if each.cost), own[0]))
@@ -107,9 +107,9 @@ def costs(found: Measurements) -> Table:
         return cell("{:,.1f} ({:,.1f} to {:,.1f})", *times) or _NO_ROOM
 
     widths = ", ".join(
-        f"{layer} {stated.width} = {fits.series(found.counts, layer, 'n')[0].width}"
-        for layer, stated in STATED.items()
-        if stated.width
+        f"{layer} {width} = {fits.series(found.counts, layer, 'n')[0].width}"
+        for layer in fits.layers(found)
+        if (width := STATED[layer].width)
     )
     return Table(
         f"Time and memory of the mixing, for one sentence at d = {shown[0]['d']}",
