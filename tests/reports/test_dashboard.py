@@ -106,7 +106,7 @@ def test_the_report_needs_no_other_file_and_its_tables_sort(page):
     shutil.rmtree("results")
     page.goto(Path(alone).resolve().as_uri())
     assert page.locator("h1").inner_text() == name
-    sections = ["Findings", "Table 3", "Plots", "Tests", "Table 1", "Method", "Provenance"]
+    sections = ["Findings", "Table 3", "Plots", "Differences", "Table 1", "Method", "Provenance"]
     assert page.locator("h2").all_inner_texts() == sections
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
     assert page.evaluate(

@@ -14,10 +14,13 @@ from ablations.cli import output
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
 from ablations.records import Trial
-from ablations.reports import render
+from ablations.reports import lookup, render
+from ablations.reports.comparison import comparison, sides
+from ablations.reports.findings import findings
 from ablations.reports.pivots import pivots
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import build_table
+from ablations.reports.table3 import tests_table as differences_table
 from ablations.reports.terminal import to_terminal
 from ablations.stored import write
 from ablations.sweeps import requests
@@ -71,10 +74,18 @@ def test_what_is_missing_is_empty_and_marked(heads):
     assert four.note == "1 diverged, 2 missing"
 
 
+def blank_warnings(study):
+    """Those of Table 3, the differences, the findings and `compare`."""
+    results, pair = tabulate(study), sides(*lookup.find(["base", "heads=16"], None), "dev")
+    tables = build_table(study), differences_table(results), findings(results)
+    tables += (comparison(*pair, "dev", 0.5),)
+    return [warning for table in tables for warning in table.warnings if "Blank" in warning]
+
+
 def test_blank_translations_are_counted_and_the_difference_is_given_without_them(heads):
     records = fill(heads, heads.jobs)
     clean = rows()
-    assert not any("Blank" in warning for warning in build_table(heads.study).warnings)
+    assert blank_warnings(heads.study) == []
     assert clean.delta_bleu_no_blanks[1:].tolist() == pytest.approx(clean.delta_bleu[1:].tolist())
     for record in (r for r in records if r.config.model.heads == 16):
         arrays = heads.study.sentences(record.id)
@@ -84,7 +95,9 @@ def test_blank_translations_are_counted_and_the_difference_is_given_without_them
     row = rows().loc["heads=16"]
     assert row.blank_share == pytest.approx(0.2)  # the first 30 sources are blank themselves
     assert row.delta_bleu < 0 < row.delta_bleu_no_blanks
-    assert "0.0% in base, and up to 20.0% in heads=16" in build_table(heads.study).warnings[-1]
+    warnings = blank_warnings(heads.study)
+    assert len(warnings) == 4
+    assert all("0.0% in base, and up to 20.0% in heads=16" in warning for warning in warnings)
 
 
 def test_stale_records_are_counted_and_never_pooled(heads):

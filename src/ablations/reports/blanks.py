@@ -24,14 +24,15 @@ def blank_cells(scored: Scored, base: Scored) -> dict[str, float]:
 
 
 def blank_warnings(lines: Sequence[Line]) -> list[str]:
+    """For any table of these rows' BLEU. The first is the one that the others are set against."""
     worst = max(lines, key=lambda line: line["blank_share"] or 0)
     if (worst["blank_share"] or 0) < _WORTH_A_WARNING:
         return []
     shown = [worst] if worst is lines[0] or lines[0]["blank_share"] is None else [lines[0], worst]
     shares = ", and up to ".join(f"{x['blank_share']:.1%} in {x['variant']}" for x in shown)
     return [
-        f"Blank translations: {shares}. The CSV has each row's share, and its difference without "
-        "them; decode.min_length=1 forbids them."
+        f"Blank translations: {shares}. Table 3's CSV has each row's share, and its difference "
+        "without them; decode.min_length=1 forbids them."
     ]
 
 

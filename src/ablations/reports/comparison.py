@@ -7,6 +7,7 @@ import pandas as pd
 
 from ablations.errors import UserError
 from ablations.reports import cells
+from ablations.reports.blanks import blank_cells, blank_warnings
 from ablations.reports.judging import PPL_MARGIN, SEEDS_FOR_A_VERDICT, check_margin, judge
 from ablations.reports.lookup import Found
 from ablations.reports.results import describe_set, judged_cells
@@ -73,6 +74,8 @@ def comparison(a: Side, b: Side, split: str, margin: float) -> Table:
         for side, other in ((a, a), (b, a))
         if (caveats := side.scored.caveats(other.scored))
     ]
+    shares = [{"variant": side.name} | blank_cells(side.scored, side.scored) for side in (a, b)]
+    warnings += blank_warnings(shares)
     note = (
         f"Same: the interval lies within ±{margin:g} BLEU, or ±{PPL_MARGIN:.0%} of A's perplexity. "
         f"A verdict needs {SEEDS_FOR_A_VERDICT} seeds. p is for this pair alone, and too small if "

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ablations.reports import cells
+from ablations.reports.blanks import blank_warnings
 from ablations.reports.cells import Line
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
@@ -24,7 +25,7 @@ class Conclusion(NamedTuple):
     group: str
     text: str
     expected: dict[tuple[str, Any], str]
-    """For each of the paper's rows, as its key and value, the verdict in BLEU that agrees."""
+    """For each of the paper's rows, as its key and value, the verdict in BLEU that supports it."""
     expected_ppl: str | None = None
 
 
@@ -96,13 +97,17 @@ def findings(results: Results) -> Table:
         or f"none; it needs {_ROWS_FOR_A_CORRELATION} of the paper's rows that differ"
     )
     rule = (
-        "Holds: a verdict agrees with the paper and none opposes it. Reversed: the other way "
+        "Holds: a verdict supports the conclusion and none opposes it. Reversed: the other way "
         "round. A finding is about this study's model, data and training length, not the paper's."
     )
     header = ["", "the paper's conclusion", "finding", "evidence"]
     title = f'Findings of "{results.study.name}": {results.where}'
     table = Table(title, header, rows, frame, [f"{correlation}.", rule], header)
-    table = replace(table, warnings=results.data_warnings(), groups=[row[0] for row in rows])
+    judged = [each.line for each in evidence if each.papers]
+    blanks = blank_warnings([results.lines[0], *judged]) if judged else []
+    table = replace(
+        table, warnings=[*results.data_warnings(), *blanks], groups=[row[0] for row in rows]
+    )
     tried = [row for row in rows if row[2] != NOT_RUN]
     others = ", ".join(row[0].partition(".")[0] for row in rows if row[2] == NOT_RUN)
     notes = [f"Conclusions not run: {others}. " * bool(others) + f"{correlation}."]
@@ -142,8 +147,8 @@ def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -
     if judged:
         agreements = [_agrees(line, expected, margin) for line, expected in judged]
         if len(conclusion.expected) > 1:
-            count = f"{agreements.count(True)} of the paper's {len(conclusion.expected)} rows"
-            words = f"Agrees in {count}. {words}"
+            count = f"{agreements.count(True)} of {len(conclusion.expected)} rows"
+            words = f"Supported by {count}. {words}"
         parts = [_combined(agreements)]
         if wanted := conclusion.expected_ppl:
             ppl_lines = [line | {"verdict": line["ppl_verdict"]} for line, _ in judged]
@@ -161,7 +166,7 @@ def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -
         if each.line["seeds"] and each.line["paper_bleu"] is None
     ]
     if unlike:
-        return NOT_COMPARABLE, f"{', '.join(unlike)}: another base or step than the paper's"
+        return NOT_COMPARABLE, f"{', '.join(unlike)}: not the paper's values or ratios"
     return NOT_RUN, f"sweep {', '.join(map(cells.short_key, keys))} to find out"
 
 

@@ -76,7 +76,7 @@ def write_report(tables: Tables, *, unless_current: bool = False) -> list[Pictur
         Section("Findings", [tables.findings]),
         Section("Table 3", [tables.table3, *tables.pivots.values()]),
         Section("Plots", pictures=pictures),
-        Section("Tests", [tables.tests] if len(results.scored) > 1 else []),
+        Section("Differences", [tables.tests] if len(results.scored) > 1 else []),
     ]
     sections = [] if tables.only_searches else compared
     sections.append(Section("Searches", [*tables.searches.values()]))

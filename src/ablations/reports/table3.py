@@ -98,7 +98,7 @@ def tests_table(results: Results) -> Table:
     in_full = replace(
         table,
         notes=[*notes, cells.needs_note(results.split)],
-        warnings=[*results.data_warnings(), *_marks(lines)],
+        warnings=[*results.data_warnings(), *blank_warnings(lines), *_marks(lines)],
     )
     adjusted = {"BLEU p_adj": bleu["p_adj"]} if "p_adj" in bleu else {}
     return replace(
