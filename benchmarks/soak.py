@@ -107,7 +107,7 @@ def _differences(clean: Study, soaked: Study) -> list[str]:
     def result(study: Study, run_id: str) -> object:
         if not (record := study.record(run_id)):
             return None
-        weights = torch.load(study.runs / run_id / "weights.ckpt")["state_dict"]
+        weights = torch.load(study.weights(run_id))["state_dict"]
         curve = [(point["train_loss"], point["dev_ppl"]) for point in record.curve]
         scores = [record.metrics[name] for name in _SCORES]
         return scores, curve, [weight.numpy().tobytes() for weight in weights.values()]

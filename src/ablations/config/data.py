@@ -137,9 +137,13 @@ class DataConfig(Section):
     train_fraction: Annotated[Real, Field(gt=0, le=1)] = 1.0
     concat: Count = 1
 
+    @property
+    def synthetic(self) -> bool:
+        return self.corpus == "toy"
+
     def label(self) -> str:
         """The corpus, as a table's title names it: `toy (synthetic)`."""
-        remarks = ["synthetic"] if self.corpus == "toy" else []
+        remarks = ["synthetic"] if self.synthetic else []
         if self.corpus and self.dev:
             remarks.append("own dev set")
         if self.corpus and not isinstance(self.test, bool):

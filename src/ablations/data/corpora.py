@@ -34,7 +34,6 @@ class Corpus(NamedTuple):
     checksums: dict[str, str]
     read: Callable[[str], Iterable[Pair]]
     """The (English, German) pairs of train, dev or test."""
-    synthetic: bool = False
 
 
 def _read_multi30k(split: str) -> Iterable[Pair]:
@@ -57,7 +56,7 @@ def _toy() -> dict[str, list[Pair]]:
 
 CORPORA = {
     "multi30k": Corpus(_MULTI30K_SHA256, _read_multi30k),
-    "toy": Corpus({"pairs": _TOY_DIGEST}, lambda split: _toy()[split], synthetic=True),
+    "toy": Corpus({"pairs": _TOY_DIGEST}, lambda split: _toy()[split]),
     "wmt14": Corpus(wmt14.MD5, wmt14.read),
 }
 

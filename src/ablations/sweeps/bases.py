@@ -12,7 +12,7 @@ from ablations.config.data import READING_KEYS
 from ablations.config.loading import read_config
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import find_yaml, known_names
-from ablations.data.corpora import CORPORA, fingerprint
+from ablations.data.corpora import fingerprint
 from ablations.data.pinning import pin
 from ablations.errors import UserError
 from ablations.records import Base, Study
@@ -94,12 +94,11 @@ def check_base(study: Study, base: Config) -> None:
 
 def base_of(config: Config) -> Base:
     config = pinned(config)
-    corpus = config.data.corpus
     return Base(
         config=config.with_seed(DEFAULTS["seed"]),
         fingerprint=fingerprint(config.data),
         recipe=identity.RECIPE,
-        synthetic=corpus is not None and CORPORA[corpus].synthetic,
+        synthetic=config.data.synthetic,
     )
 
 

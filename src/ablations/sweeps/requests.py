@@ -69,7 +69,7 @@ def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig
         try:
             prepare(data)
         except DataUnavailable as error:
-            if (data := data_of(FALLBACK)).corpus != FALLBACK:
+            if not (data := data_of(FALLBACK)).synthetic:
                 raise
             log.warning("Multi30k is not available: %s\nUsing the synthetic corpus instead.", error)
     return data

@@ -125,9 +125,7 @@ class _Grammar:
         """Up to five phrases, which German may put in any order."""
         phrases = [self.pick(table) for table in lexicon.CIRCUMSTANCES if self.random() < 0.7]
         scrambled = sorted(phrases, key=lambda _: self.random())
-        return " ".join(english for english, _ in phrases), " ".join(
-            german for _, german in scrambled
-        )
+        return " ".join(en for en, _ in phrases), " ".join(de for _, de in scrambled)
 
     def clause(
         self,
@@ -168,8 +166,9 @@ class _Grammar:
             adverb_en, adverb_de = self.pick(lexicon.ADVERBS)
             english, german = self.clause("inverted", detailed=True)
             return f"{adverb_en} {english}", f"{adverb_de} {german}"
-        sub_en, sub_de = self.clause("verb-last", detailed=draw < 0.72)
-        if draw < 0.72:
+        reported = draw < 0.72
+        sub_en, sub_de = self.clause("verb-last", detailed=reported)
+        if reported:
             who_en, who_de, plural = self.noun_phrase("being", "nom")
             says_en, says_de = self.pick(lexicon.REPORTING_VERBS)
             english = f"{who_en} {says_en[plural]} that {sub_en}"
