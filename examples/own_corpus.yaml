@@ -1,4 +1,4 @@
-# A study on your own pairs. Paths start from this file's folder.
+# A study on your own pairs. Paths start from this file's folder, so put your pairs.tsv beside it.
 #   ablations data --config examples/own_corpus.yaml
 #   ablations sweep heads --config examples/own_corpus.yaml
 extends: quick
