@@ -131,6 +131,20 @@ def test_equal_systems_are_rarely_called_different(case):
     assert np.array_equal(p >= 0.05, (low <= 0) & (high >= 0))  # So coverage is at least 94%.
 
 
+def test_seeds_that_agree_by_luck_leave_the_interval_as_wide_as_a_sentence_bootstraps():
+    rng = np.random.default_rng(0)
+    runs = (simulated_counts(rng, 1, np.full(300, 1000), q, 0, 0, 0.3, 0)[0] for q in (40, 40.2))
+    # Each seed does well on other sentences, and all have the same score.
+    base, variant = (np.array([rng.permutation(run) for _ in range(3)]) for run in runs)
+    resampled = [
+        (statistics.corpus_bleu(variant[:, drawn]) - statistics.corpus_bleu(base[:, drawn])).mean()
+        for drawn in rng.integers(300, size=(500, 300))
+    ]
+    found = bleu_difference(base, variant)
+    assert found.high - found.delta == pytest.approx(1.96 * np.std(resampled), rel=0.15)
+    assert (found.p < 0.05) == (found.low > 0 or found.high < 0)
+
+
 @pytest.mark.parametrize("seeds", [3, 5])
 def test_one_bleu_point_is_found_and_covered(seeds):
     _, low, high, p = simulate(400, (seeds, seeds), seed_sd=(0.2, 0.2), gain=1.0)
@@ -149,7 +163,8 @@ def test_intervals_cover_a_real_difference_when_variances_are_unequal(seeds):
 def as_measured(delta, seed_sd, sentence_sd=0):
     """A difference from three seeds a side whose estimates happen to be the truth."""
     variances = np.array([seed_sd**2 / 3, seed_sd**2 / 3, sentence_sd**2])
-    return statistics._tested(delta, statistics.Noise(variances, np.array([3, 3, 100])))
+    noise = statistics.Noise(variances, np.array([3, 3, 100]), np.zeros(2))
+    return statistics._tested(delta, noise)
 
 
 @pytest.mark.parametrize("gain", [0.1, 0.8])

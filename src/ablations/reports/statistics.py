@@ -26,6 +26,7 @@ class Noise(NamedTuple):
 
     variances: np.ndarray  # (3,): what each adds to the variance of a difference
     counts: np.ndarray  # (3,)
+    interactions: np.ndarray  # (2,): what the sentences show that each side's seeds must add
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,11 @@ def seeds_to_settle(
     p-value into its adjusted one.
     """
     assert difference.noise is not None
-    variances, counts = difference.noise
+    variances, counts, interactions = difference.noise
 
     def settles(seeds: int) -> bool:
         more = np.maximum(counts, [seeds, seeds, 0])
-        noise = Noise(variances * counts / more, more)
+        noise = Noise(variances * counts / more, more, interactions * (counts / more)[:2])
         # New seeds move the estimate; the dev set stays the same.
         drift = float(ndtri(SETTLING_CHANCE)) * math.sqrt(noise.variances[:2].sum())
         larger = _tested(abs(difference.delta) + drift, noise)
@@ -178,22 +179,27 @@ def _difference(base: _Linearised, variant: _Linearised) -> Difference:
     counts = np.array([len(base.scores), len(variant.scores), base.influence.shape[1]])
     if counts.min() < 2:
         return Difference(delta, None, None, None)
-    return _tested(delta, Noise(_variances(base, variant), counts))
+    return _tested(delta, _noise(base, variant, counts))
 
 
 def _tested(delta: float, noise: Noise) -> Difference:
     error = math.sqrt(noise.variances.sum())
-    if not math.isfinite(error):
+    # Seeds can agree by luck, but the noise is never less than that of the sentences alone.
+    least = math.sqrt(noise.variances[2] + noise.interactions.sum())
+    if not math.isfinite(error + least):
         return Difference(delta, None, None, None)
-    if error == 0:
+    estimates = [(least, noise.counts[2] - 1)] if least else []
+    if error:
+        shares = noise.variances / noise.variances.sum()
+        estimates.append((error, _degrees_of_freedom(shares, noise.counts - 1)))
+    if not estimates:
         return Difference(delta, delta, delta, float(delta == 0), noise)
-    df = _degrees_of_freedom(noise.variances / noise.variances.sum(), noise.counts - 1)
-    half_width = float(stdtrit(df, 1 - ALPHA / 2)) * error
-    p = 2 * float(stdtr(df, -abs(delta) / error))
+    half_width = max(float(stdtrit(df, 1 - ALPHA / 2)) * size for size, df in estimates)
+    p = max(2 * float(stdtr(df, -abs(delta) / size)) for size, df in estimates)
     return Difference(delta, delta - half_width, delta + half_width, p, noise)
 
 
-def _variances(base: _Linearised, variant: _Linearised) -> np.ndarray:
+def _noise(base: _Linearised, variant: _Linearised, counts: np.ndarray) -> Noise:
     """The variance of delta due to base's seeds, the variant's seeds and the choice of sentences.
 
     The seed × sentence interaction is in the spread of both the seeds and the sentences, so it
@@ -203,8 +209,9 @@ def _variances(base: _Linearised, variant: _Linearised) -> np.ndarray:
     n = base.influence.shape[1]
     seeds = [side.scores.var(ddof=1) / len(side.scores) for side in sides]
     paired = n * (variant.influence.mean(axis=0) - base.influence.mean(axis=0)).var(ddof=1)
-    interaction = sum(side.influence.var(axis=0, ddof=1).sum() / len(side.scores) for side in sides)
-    return np.array([*seeds, max(0.0, paired - interaction * n / (n - 1))])
+    spreads = np.array([side.influence.var(axis=0, ddof=1).sum() for side in sides])
+    interactions = spreads / counts[:2] * n / (n - 1)
+    return Noise(np.array([*seeds, max(0.0, paired - interactions.sum())]), counts, interactions)
 
 
 def _degrees_of_freedom(variances: np.ndarray, df: np.ndarray) -> float:
