@@ -1,5 +1,6 @@
 """The published studies: their tables are what their records give."""
 
+import itertools
 import json
 import re
 import shutil
@@ -8,6 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from commands import run
+
+from ablations.reports import lookup
+from ablations.reports.comparison import comparison, sides
 
 ROOT = Path(__file__).parents[1]
 STUDIES = sorted(ROOT.glob("results/reference*"))
@@ -40,9 +44,18 @@ def test_they_are_small_and_name_no_folder():
         assert '"/' not in json.dumps(json.loads(path.read_bytes())), path
 
 
+def compared_without_blanks():
+    names = "dropout=0.0", "dropout=0.2", "label_smoothing=0.0", "label_smoothing=0.2"
+    for name, split in itertools.product(names, ("dev", "test")):
+        pair = lookup.find(["min_length=1", f"{name} min_length=1"], "reference")
+        yield from comparison(*sides(*pair, split), split, 0.5).rows[0]
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page):
+def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
     tables = "".join(path.read_text("utf-8") for study in STUDIES for path in study.glob("*.md"))
+    tables += " ".join(compared_without_blanks())
     figure = r"\d+\.\d\d ± \d+\.\d\d|[+-][\d.]+ \[[+-][\d.]+, [+-][\d.]+\]"
     quoted = set(re.findall(figure, (ROOT / page).read_text("utf-8")))
     assert quoted
