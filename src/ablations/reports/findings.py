@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from ablations.reports import cells
-from ablations.reports.blanks import blank_warnings
 from ablations.reports.cells import Line
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
@@ -103,11 +102,8 @@ def findings(results: Results) -> Table:
     header = ["", "the paper's conclusion", "finding", "evidence"]
     title = f'Findings of "{results.study.name}": {results.where}'
     table = Table(title, header, rows, frame, [f"{correlation}.", rule], header)
-    judged = [each.line for each in evidence if each.papers]
-    blanks = blank_warnings([results.lines[0], *judged]) if judged else []
-    table = replace(
-        table, warnings=[*results.data_warnings(), *blanks], groups=[row[0] for row in rows]
-    )
+    warnings = results.bleu_warnings([each.line for each in evidence if each.papers])
+    table = replace(table, warnings=warnings, groups=[row[0] for row in rows])
     tried = [row for row in rows if row[2] != NOT_RUN]
     others = ", ".join(row[0].partition(".")[0] for row in rows if row[2] == NOT_RUN)
     notes = [f"Conclusions not run: {others}. " * bool(others) + f"{correlation}."]

@@ -3,7 +3,6 @@
 import pandas as pd
 
 from ablations.reports import cells
-from ablations.reports.blanks import blank_warnings
 from ablations.reports.cells import Line
 from ablations.reports.factors import Cross, cross
 from ablations.reports.results import Results
@@ -28,7 +27,6 @@ def _pivot(results: Results, sweep: str, grid: Cross) -> Table:
     ).astype(dict.fromkeys(header[1:], "float64"))
     shown = [line for across in points for line in across if line]
     marks = [f"{line['variant']}: {line['note']}" for line in shown if line["note"]]
-    warnings = [*results.data_warnings(), *blank_warnings([lines[0], *shown])]
     frame["data"] = results.data
     frame["note"] = [
         "; ".join(f"{line['variant']}: {line['note']}" for line in across if line and line["note"])
@@ -42,7 +40,7 @@ def _pivot(results: Results, sweep: str, grid: Cross) -> Table:
         frame,
         ["Mean ± standard deviation over seeds, and the verdict against base."],
         words=header,
-        warnings=warnings + [f"{cells.MARK} {'; '.join(marks)}."] * bool(marks),
+        warnings=results.bleu_warnings(shown) + [f"{cells.MARK} {'; '.join(marks)}."] * bool(marks),
     )
 
 

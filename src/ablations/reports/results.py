@@ -10,7 +10,8 @@ import pandas as pd
 
 from ablations.config.identity import spell, variant_changes
 from ablations.records import Base, Study
-from ablations.reports.blanks import blank_cells
+from ablations.reports.blanks import blank_cells, blank_warnings
+from ablations.reports.cells import Line
 from ablations.reports.judging import (
     BLEU_MARGIN,
     SEEDS_FOR_A_VERDICT,
@@ -91,6 +92,11 @@ class Results:
         if self.gathered.base.synthetic:
             return ["The data is synthetic: these scores say nothing about real translation."]
         return []
+
+    def bleu_warnings(self, shown: list[Line]) -> list[str]:
+        """For a table that sets these rows' BLEU against base's."""
+        blanks = blank_warnings([self.lines[0], *shown]) if shown else []
+        return [*self.data_warnings(), *blanks]
 
 
 def describe_set(base: Base, split: str) -> str:

@@ -9,7 +9,6 @@ from ablations.errors import UserError, suggest
 from ablations.evaluations import SPLITS
 from ablations.records import Study
 from ablations.reports import cells, narrow
-from ablations.reports.blanks import blank_warnings
 from ablations.reports.cells import Line
 from ablations.reports.judging import BLEU_MARGIN, NO_DIVERGENCE, PPL_MARGIN, SEEDS_FOR_A_VERDICT
 from ablations.reports.narrow import Columns
@@ -65,7 +64,7 @@ def build_table(study: Study, split: str = "dev", margin: float = BLEU_MARGIN) -
 
 def table3(results: Results) -> Table:
     lines = results.lines
-    warnings = [*results.data_warnings(), *blank_warnings(lines)]
+    warnings = results.bleu_warnings(lines)
     title = f'Table 3 of the study "{results.study.name}", on {results.where}'
     blank = Table(title, [], [], results.frame, _notes(results, lines), _WORDS, warnings=warnings)
     marked = replace(blank, warnings=[*warnings, *_marks(lines)])
@@ -98,7 +97,7 @@ def tests_table(results: Results) -> Table:
     in_full = replace(
         table,
         notes=[*notes, cells.needs_note(results.split)],
-        warnings=[*results.data_warnings(), *blank_warnings(lines), *_marks(lines)],
+        warnings=[*results.bleu_warnings(lines), *_marks(lines)],
     )
     adjusted = {"BLEU p_adj": bleu["p_adj"]} if "p_adj" in bleu else {}
     return replace(
