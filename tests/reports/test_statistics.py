@@ -184,6 +184,24 @@ def test_no_number_of_seeds_makes_up_for_a_small_dev_set():
     assert seeds_to_settle(as_measured(0.4, 0.3, sentence_sd=0.3), 1.5, float) is not None
 
 
+@pytest.mark.parametrize("seeds", [(3, 3), (5, 3)])
+def test_runs_that_are_alike_by_seed_do_not_make_a_small_dev_set_look_large_enough(seeds):
+    """The sentences alone give ±0.6 BLEU, so no number of seeds would show a gain of 0.4."""
+    rng, lengths = np.random.default_rng(0), np.full(2000, 10**9)
+
+    def noise(sd, *shape):
+        return rng.normal(0, sd * len(lengths) ** 0.5 * 10**7, (*shape, len(lengths), 1))
+
+    sides = [simulated_counts(rng, s, lengths, 40, 0, 0, 0, 0).astype(float) for s in seeds]
+    common, sentences = noise(0.4, max(seeds)), noise(0.3)
+    for side, gain in zip(sides, (0, sentences - sentences.mean() + 0.4 * 10**7), strict=True):
+        side[..., 2:6] += common[: len(side)] - common[: len(side)].mean() + gain
+    found = bleu_difference(*sides)
+    assert found.delta == pytest.approx(0.4, abs=0.01)
+    assert (found.noise.variances[2] + found.noise.hidden) ** 0.5 == pytest.approx(0.3, rel=0.1)
+    assert seeds_to_settle(found, 0.5, float) is None
+
+
 def test_a_larger_family_needs_more_seeds():
     alone, one_of_ten = (
         seeds_to_settle(as_measured(0.8, 0.5), 0.5, lambda p, n=n: n * p) for n in (1, 10)

@@ -27,6 +27,7 @@ class Noise(NamedTuple):
     variances: np.ndarray  # (3,): what each adds to the variance of a difference
     counts: np.ndarray  # (3,)
     interactions: np.ndarray  # (2,): what the sentences show that each side's seeds must add
+    hidden: float = 0.0  # what the sentences' variance gains as the seeds become endless
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,12 @@ def seeds_to_settle(
     p-value into its adjusted one.
     """
     assert difference.noise is not None
-    variances, counts, interactions = difference.noise
+    variances, counts, interactions, hidden = difference.noise
 
     def settles(seeds: int) -> bool:
         more = np.maximum(counts, [seeds, seeds, 0])
-        noise = Noise(variances * counts / more, more, interactions * (counts / more)[:2])
+        shown = np.array([0, 0, hidden * (1 - counts[:2].max() / more[:2].max())])
+        noise = Noise(variances * counts / more + shown, more, interactions * (counts / more)[:2])
         # New seeds move the estimate; the dev set stays the same.
         drift = float(ndtri(SETTLING_CHANCE)) * math.sqrt(noise.variances[:2].sum())
         larger = _tested(abs(difference.delta) + drift, noise)
@@ -203,7 +205,9 @@ def _noise(base: _Linearised, variant: _Linearised, counts: np.ndarray) -> Noise
     """The variance of delta due to base's seeds, the variant's seeds and the choice of sentences.
 
     The seed × sentence interaction is in the spread of both the seeds and the sentences, so it
-    is subtracted from the second.
+    is subtracted from the second. What two runs of one seed have in common is in the first
+    alone, so subtracting it keeps the sum right, but counts some of the sentences' noise as the
+    seeds'. More seeds do not shrink that part.
     """
     sides = (base, variant)
     n = base.influence.shape[1]
@@ -211,7 +215,12 @@ def _noise(base: _Linearised, variant: _Linearised, counts: np.ndarray) -> Noise
     paired = n * (variant.influence.mean(axis=0) - base.influence.mean(axis=0)).var(ddof=1)
     spreads = np.array([side.influence.var(axis=0, ddof=1).sum() for side in sides])
     interactions = spreads / counts[:2] * n / (n - 1)
-    return Noise(np.array([*seeds, max(0.0, paired - interactions.sum())]), counts, interactions)
+    matched = [side.influence[: counts[:2].min()] for side in sides]
+    before, after = (each - each.mean(axis=0) for each in matched)
+    covariance = (before * after).sum() / (len(before) - 1)
+    common = 2 * covariance / counts[:2].max() * n / (n - 1)
+    now, endless = (max(0.0, paired - interactions.sum() + back) for back in (0, common))
+    return Noise(np.array([*seeds, now]), counts, interactions, endless - now)
 
 
 def _degrees_of_freedom(variances: np.ndarray, df: np.ndarray) -> float:
