@@ -81,3 +81,14 @@ def test_a_server_that_does_not_answer_sends_the_run_offline(wandb_server, hangs
 def test_a_server_that_stops_answering_leaves_the_run_to_be_synced(wandb_server):
     _, said = track(wandb_server, meanwhile=lambda: setattr(wandb_server, "hanging", True))
     assert Path(said.partition("To upload it: wandb sync ")[2].splitlines()[0]).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("asked", "sent"), [({}, False), ({"WANDB_ERROR_REPORTING": "true"}, True)]
+)
+def test_crash_reports_are_off_unless_asked_for(asked, sent):
+    others = {name: value for name, value in os.environ.items() if name != "WANDB_ERROR_REPORTING"}
+    code = "import ablations.tracking, os; print(os.environ['WANDB_ERROR_REPORTING'] == 'true')"
+    assert subprocess.check_output([sys.executable, "-c", code], env=others | asked, text=True) == (
+        f"{sent}\n"
+    )

@@ -17,7 +17,7 @@ from ablations.training.worker import STOP_SECONDS
 
 class _Worker:
     def __init__(self, slot: Slot) -> None:
-        environment = {"WANDB_ERROR_REPORTING": "false"} | dict(os.environ) | ENVIRONMENT
+        environment = dict(os.environ) | ENVIRONMENT
         environment |= {"CUDA_VISIBLE_DEVICES": slot.gpus, "OMP_NUM_THREADS": str(slot.threads)}
         environment.pop("WANDB_SERVICE", None)  # through ours, a killed run would look finished
         # -P keeps a user's own random.py, say, from shadowing the library's.

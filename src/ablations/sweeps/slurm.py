@@ -132,7 +132,7 @@ class SlurmExecutor:
 
     def _parameters(self, job: Job) -> dict[str, Any]:
         sbatch = dict(self._sbatch)
-        minutes, variables = sbatch.pop("time"), ENVIRONMENT | {"WANDB_ERROR_REPORTING": "false"}
+        minutes = sbatch.pop("time")
         return {
             "job_name": self._prefix + job.id,
             "time": minutes,
@@ -141,7 +141,7 @@ class SlurmExecutor:
             "signal_delay_s": min(batch_job.NOTICE_SECONDS, 20 * minutes),
             "stderr_to_stdout": True,
             "wckey": None,
-            "setup": [f"export {name}={value}" for name, value in variables.items()],
+            "setup": [f"export {name}={value}" for name, value in ENVIRONMENT.items()],
             # srun does not inherit the job's CPUs in every version of Slurm.
             "srun_args": ["--kill-on-bad-exit", f"--cpus-per-task={sbatch['cpus-per-task']}"],
             "additional_parameters": sbatch | {"requeue": True},
