@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ablations.config.identity import variant_changes
+from ablations.config.identity import varied_keys
 from ablations.records import Study
 from ablations.reports.outputs import Tables, write_report, write_tables
 from ablations.tracking import summary
@@ -36,10 +36,8 @@ def conclude(
 def _factors(tables: Tables) -> dict[str, bool]:
     """The keys that the finished runs vary, and whether each is a number in all of them."""
     base, records = tables.results.gathered.base.config, tables.results.gathered.records
-    varied = {key for record in records for key in variant_changes(base, record.config)}
     settings = [record.config.flat() for record in records]
     return {
         key: all(type(flat[key]) in (int, float) for flat in settings)
-        for key in base.flat()
-        if key in varied
+        for key in varied_keys(base, (record.config for record in records))
     }

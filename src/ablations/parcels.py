@@ -4,15 +4,11 @@ import io
 import zipfile
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from ablations.config.identity import differences
 from ablations.errors import UserError
-from ablations.files import replacing
 from ablations.records import Base, Failure, Grid, Record, Search, Study, Trial
-from ablations.stored import Damaged, Stored, parse, write
-
-S = TypeVar("S", bound=Stored)
+from ablations.stored import Damaged, S, parse
 
 
 def pack(study: Study, run_ids: Collection[str], sweeps: Iterable[str] = ()) -> bytes:
@@ -54,10 +50,7 @@ def unpack(parcel: bytes, study: Study, origin: str) -> int:
             study.save_failure(failure)
     new = [pair for pair in zip(records, sentences, strict=True) if not study.record(pair[0].id)]
     for record, arrays in new:
-        with replacing(study.results / "records" / f"{record.id}.npz") as file:
-            file.write(arrays)
-        write(study.results / "records" / f"{record.id}.json", record)
-        study.forget_failure(record.id)
+        study.copy_record(record, arrays)
     return len(new)
 
 

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
-from ablations.files import is_plain_name, is_sound_zip
+from ablations.files import is_plain_name, is_sound_zip, replacing
 from ablations.stored import (
     Stored,
     read,
@@ -36,6 +36,10 @@ class Base(Stored):
     fingerprint: str
     recipe: int
     synthetic: bool
+
+    def counts(self, outcome: "Outcome") -> bool:
+        """False for a run of another recipe version or on other data."""
+        return (outcome.recipe, outcome.fingerprint) == (self.recipe, self.fingerprint)
 
 
 class Grid(Stored):
@@ -216,14 +220,23 @@ class Study:
 
     def save_record(self, record: Record, sentences: dict[str, Any]) -> None:
         write_arrays(self._sentences_path(record.id), record, sentences)
-        write(self.results / "records" / f"{record.id}.json", record)
-        self.forget_failure(record.id)
+        self._finish(record)
+
+    def copy_record(self, record: Record, sentences: bytes) -> None:
+        """With its arrays as another machine stored them."""
+        with replacing(self._sentences_path(record.id)) as file:
+            file.write(sentences)
+        self._finish(record)
 
     def save_failure(self, failure: Failure) -> None:
         write(self.results / "failures" / f"{failure.id}.json", failure)
 
     def forget_failure(self, run_id: str) -> None:
         (self.results / "failures" / f"{run_id}.json").unlink(missing_ok=True)
+
+    def _finish(self, record: Record) -> None:
+        write(self.results / "records" / f"{record.id}.json", record)
+        self.forget_failure(record.id)
 
     def _sentences_path(self, run_id: str) -> Path:
         return self.results / "records" / f"{run_id}.npz"

@@ -3,4 +3,4 @@
 PAD, UNK, BOS, EOS = range(4)
 
 MAX_PIECES = 256
-"""The longest training sentence, EOS included, and so the rows of a learned position table."""
+"""The default of `data.max_length`, EOS included, and the rows of a learned position table."""

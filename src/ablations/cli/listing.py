@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import rich.box
 import rich.filesize
@@ -15,10 +15,8 @@ from ablations.sweeps.estimates import estimate
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.progress import duration
-from ablations.sweeps.states import all_jobs, describe, failure_lines
+from ablations.sweeps.states import State, all_jobs, describe, failure_lines
 from ablations.sweeps.stored_runs import stored_jobs
-
-_STATES = ("done", "running", "failed", "pruned", "waiting")
 
 
 def dry_run(plan: Plan, options: Options, *, as_json: bool) -> None:
@@ -68,7 +66,7 @@ def _show_runs(study: Study, runs: Sequence[dict[str, Any]]) -> None:
     if runs:
         output.console().print(grid)
     counts = Counter(run["state"] for run in runs)
-    states = ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
+    states = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
     variants = len({run["variant"] for run in runs})
     print(
         f'Study "{study.name}": {len(runs)} runs of {variants} variants{states and "; "}{states}.'

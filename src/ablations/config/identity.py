@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from ablations.config.data import READING_KEYS, SPLITS
@@ -52,6 +53,17 @@ def variant_changes(base: Config, config: Config) -> dict[str, Any]:
         if follows and changes[f"model.{name}"] == share:
             del changes[f"model.{name}"]
     return changes
+
+
+def varied_keys(base: Config, configs: Iterable[Config]) -> list[str]:
+    """Those that any of the configs changes, in the schema's order."""
+    keys = {key for config in configs for key in variant_changes(base, config)}
+    return [key for key in base.flat() if key in keys]
+
+
+def weights_id(base: Config, config: Config, fingerprint: str) -> str:
+    """Runs that differ only in their decoding share the weights of the one that decodes as base."""
+    return run_id(config.model_copy(update={"decode": base.decode}), fingerprint)
 
 
 def variant_name(base: Config, config: Config) -> str:

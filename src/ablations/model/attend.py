@@ -68,7 +68,7 @@ def attend_explicit(
     """The equation as written, on the padded grid."""
     with torch.autocast(q.device.type, enabled=False):
         Q, K, V = _on_grid(at_least_fp32(q), at_least_fp32(kv), queries, keys, heads)
-        out = dot_product.explicit(Q, K, V, _visible(queries, keys, reach), rate)
+        out = dot_product.explicit(Q, K, V, _visible(keys, reach), rate)
         return queries.from_grid(join_heads(out)).to(q.dtype)
 
 
@@ -83,7 +83,7 @@ def attend_fused(
 ) -> Tensor:
     """torch's fused kernel on the padded grid."""
     Q, K, V = _on_grid(q, kv, queries, keys, heads)
-    out = dot_product.fused(Q, K, V, _visible(queries, keys, reach), rate)
+    out = dot_product.fused(Q, K, V, _visible(keys, reach), rate)
     return queries.from_grid(join_heads(out))
 
 
@@ -128,7 +128,7 @@ def _on_grid(
     return split_heads(queries.to_grid(q), keys.to_grid(kv), heads)
 
 
-def _visible(queries: Layout, keys: Layout, reach: Reach) -> Tensor:
+def _visible(keys: Layout, reach: Reach) -> Tensor:
     """A mask that broadcasts to (B, h, L, L')."""
     visible = keys.present()[:, None, None, :]
     if reach == Reach():

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ablations.config.identity import spell, variant_changes
+from ablations.config.identity import spell, varied_keys
 from ablations.records import Base, Study
 from ablations.reports.blanks import blank_cells, blank_warnings
 from ablations.reports.cells import Line
@@ -145,8 +145,7 @@ def _by_sweep(scored: list[Scored]) -> dict[str, list[int]]:
 
 
 def _varied(base: Base, scored: list[Scored]) -> list[str]:
-    keys = {key for each in scored for key in variant_changes(base.config, each.row.config)}
-    return [key for key in base.config.flat() if key in keys]
+    return varied_keys(base.config, (each.row.config for each in scored))
 
 
 def _column(values: list[Any]) -> Any:

@@ -22,8 +22,7 @@ def build(study: Study) -> dict[str, Table]:
         return {}
     base, tables = study.base(), {}
     everything: dict[str, Record | Failure] = {**study.failures(), **study.records()}
-    current = base.fingerprint, base.recipe
-    outcomes = {i: o for i, o in everything.items() if (o.fingerprint, o.recipe) == current}
+    outcomes = {i: o for i, o in everything.items() if base.counts(o)}
     base_runs = [
         record
         for record in outcomes.values()

@@ -7,9 +7,9 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name, variant_of
 from ablations.config.schema import Config
 from ablations.records import Base, Failure, Outcome, Record, Study
-from ablations.reports.paper import GROUPS
+from ablations.reports.paper import SWEEPS
 
-_ORDER = {name: index for index, name in enumerate((*GROUPS, "window", "layer_types"))}
+_ORDER = {name: index for index, name in enumerate(SWEEPS)}
 
 
 @dataclass
@@ -44,9 +44,6 @@ class Gathered:
 def gather(study: Study) -> Gathered:
     base, records = study.base(), study.records()
 
-    def current(outcome: Outcome) -> bool:
-        return (outcome.recipe, outcome.fingerprint) == (base.recipe, base.fingerprint)
-
     variants: dict[Config, Variant] = defaultdict(Variant)
 
     def row(group: str, sweep: str, config: Config) -> Row:
@@ -69,10 +66,10 @@ def gather(study: Study) -> Gathered:
             return True
         return config in variants and outcome.config.seed in variants[config].planned_seeds
 
-    fresh = sorted(filter(current, records.values()), key=lambda record: record.config.seed)
+    fresh = sorted(filter(base.counts, records.values()), key=lambda record: record.config.seed)
     for record in filter(belongs, fresh):
         variants[variant_of(record.config)].records.append(record)
-    for failure in filter(belongs, filter(current, study.failures().values())):
+    for failure in filter(belongs, filter(base.counts, study.failures().values())):
         if failure.id not in records:
             variants[variant_of(failure.config)].failures.append(failure)
     unlisted = variants.keys() - {listed.config for listed in rows}

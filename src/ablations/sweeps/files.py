@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ablations.config.changes import Change
+from ablations.config.schema import SECTIONS
 from ablations.config.yaml_files import find_yaml, place_of, read_mapping
 from ablations.errors import UserError, suggest
-from ablations.reports.paper import GROUPS
+from ablations.reports.paper import GROUPS, SWEEPS
 from ablations.sweeps.goals import DEFAULT_GOAL, Goal, Ladder, read_goal, read_ladder
 from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
 
 MAX_POINTS = 10_000
 
-_BUNDLES = {"table3": [*GROUPS], "all": [*GROUPS, "window", "layer_types"]}
+_BUNDLES = {"table3": [*GROUPS], "all": [*SWEEPS]}
 _METHODS = ("grid", "random", "bayes")
 _READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap")
 _ONLY_FOR_WANDB = (
@@ -44,6 +45,10 @@ class Sweep:
     def is_search(self) -> bool:
         """Stopping runs early would bias a comparison, so a grid that does is a search too."""
         return self.method != "grid" or self.ladder is not None
+
+    @property
+    def axes(self) -> dict[str, dict[str, Any]]:
+        return {parameter.key: parameter.axis for parameter in self.parameters}
 
     @property
     def draws(self) -> list[dict[str, Any]]:
@@ -128,6 +133,6 @@ def _check_keys(content: Mapping[Any, Any], source: str) -> None:
         place = place_of(source, content, key)
         if get_close_matches(str(key), _READ_HERE, cutoff=0.7):
             raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), _READ_HERE)}')
-        if str(key).partition(".")[0] in ("seed", "data", "model", "train", "decode"):
+        if str(key).partition(".")[0] in ("seed", *SECTIONS):
             raise UserError(f'{place}: unknown key "{key}"; indent it under "parameters"')
         log.warning('%s: unknown key "%s" is ignored', place, key)

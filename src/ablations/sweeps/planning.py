@@ -1,4 +1,4 @@
-"""From a base and its sweeps to the list of runs. Planning writes nothing and needs no corpus."""
+"""From a base and its sweeps to the list of runs. `results/` is untouched until `Plan.save`."""
 
 import json
 import logging
@@ -126,7 +126,7 @@ def search_of(base: Base, sweep: Sweep, seeds: list[int]) -> Search:
         maximize=sweep.goal.maximize,
         seeds=seeds,
         run_cap=sweep.run_cap,
-        axes={parameter.key: parameter.axis for parameter in sweep.parameters},
+        axes=sweep.axes,
     )
 
 
@@ -155,11 +155,10 @@ def trial_jobs(plan: Plan, sweep: Sweep, search: Search, point: Mapping[str, Any
 
 
 def job_of(study: Study, base: Base, config: Config, sweeps: Iterable[str]) -> Job:
-    trained = config.model_copy(update={"decode": base.config.decode})
     return Job(
         study=study.name,
         id=identity.run_id(config, base.fingerprint),
-        weights_id=identity.run_id(trained, base.fingerprint),
+        weights_id=identity.weights_id(base.config, config, base.fingerprint),
         variant=identity.variant_name(base.config, config),
         sweeps=tuple(sweeps),
         config=config,

@@ -26,7 +26,7 @@ def draw(sweep: Sweep, past: Sequence[Standing]) -> dict[str, Any] | None:
     if sweep.method == "grid":
         used = {digest(each.trial.drawn) for each in past}
         return next((drawn for drawn in sweep.draws if digest(drawn) not in used), None)
-    axes = {parameter.key: parameter.axis for parameter in sweep.parameters}
+    axes = sweep.axes
     seed = int(digest([axes, next_number(past)], 8), 16)
     scores = [each.score for each in past if each.score is not None]
     if sweep.method == "random" or len(scores) < min(10, max(3, (sweep.run_cap or 30) // 3)):
@@ -39,7 +39,7 @@ def examples(sweep: Sweep, base: Config) -> list[Config]:
 
     A search that can draw no valid config is refused, and so is a value that is never valid.
     """
-    axes, chance = {p.key: p.axis for p in sweep.parameters}, random.Random(0)
+    axes, chance = sweep.axes, random.Random(0)
 
     def example(fixed: dict[str, Any]) -> Config:
         for _ in range(_TRIES - 1):

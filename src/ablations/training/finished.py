@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ablations.config.identity import digest, run_id, spell, variant_changes
+from ablations.config.identity import digest, spell, variant_changes, weights_id
 from ablations.data.held_out import HeldOut, encode_lines
 from ablations.data.prepared import vocabulary_of
 from ablations.data.subwords import Subwords
@@ -34,8 +34,7 @@ class Attended(NamedTuple):
 class Finished:
     def __init__(self, study: Study, record: Record) -> None:
         self.study, self.record, self._base = study, record, study.base().config
-        trained = record.config.model_copy(update={"decode": self._base.decode})
-        self.weights = study.weights(run_id(trained, record.fingerprint))
+        self.weights = study.weights(weights_id(self._base, record.config, record.fingerprint))
 
     def absence(self) -> UserError:
         """What to say when the weights are not there."""

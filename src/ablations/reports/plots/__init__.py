@@ -1,4 +1,4 @@
-"""A study's plots. Each module gives one, or None if the study has nothing for it to show."""
+"""A study's plots. One that the study has nothing to show in is left out."""
 
 from ablations.reports.figures import Plot
 from ablations.reports.plots import cost, curves, differences, factors, lengths

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from ablations.measurements import Measurements, Timing
+from ablations.reports import cells
 from ablations.reports.table import Table, cell
 from ablations.reports.table1 import fits
 from ablations.reports.table1.scores import Scores
@@ -73,7 +74,7 @@ def _readable(line: Mapping[str, Any]) -> dict[str, str]:
         "wall-clock in n": number("time_exp_n"),
         "memory in n": number("memory_exp_n"),
         "agrees": f"but for {', '.join(against)}" if against else "yes",
-        "BLEU": cell("{:.2f}", line["bleu"]) + cell(" ± {:.2f}", line["bleu_sd"]),
+        "BLEU": cells.bleu(line),
     }
 
 
