@@ -1,6 +1,5 @@
 """How a row's numbers are written, the same in every table."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ablations.config.identity import spell
@@ -8,7 +7,7 @@ from ablations.reports.judging import NO_DIVERGENCE
 from ablations.reports.paper import GROUPS
 from ablations.reports.table import cell
 
-Line = Mapping[str, Any]
+Line = dict[str, Any]
 """A row of `table3.csv`."""
 
 MARK = "†"

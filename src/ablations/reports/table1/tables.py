@@ -30,8 +30,8 @@ def orders(found: Measurements, study: Scores | None) -> Table:
     for line in lines:
         line["bleu"], line["bleu_sd"], _ = scores.get(line["layer"], (None, None, None))
         line["hardware"] = found.machine.name
-    cells = [_readable(line) for line in lines]
-    header = [name for name in cells[0] if name != "BLEU" or scores]
+    rows = [_readable(line) for line in lines]
+    header = [name for name in rows[0] if name != "BLEU" or scores]
     frame = pd.DataFrame(lines)
     kinds = {name: "float64" for name in lines[0] if "_exp_" in name or name.startswith("bleu")}
     kinds |= {f"{check}_agrees": "boolean" for check in _CHECKS}
@@ -39,7 +39,7 @@ def orders(found: Measurements, study: Scores | None) -> Table:
     return Table(
         "The layer types' stated orders, and the exponents that were measured",
         header,
-        [[row[name] for name in header] for row in cells],
+        [[row[name] for name in header] for row in rows],
         frame.astype(kinds),
         notes=[*_method(found, lines[0]), *([study.source] if study and scores else [])],
         words=("layer", "per layer", "sequential", "max path", "path class", "agrees"),
@@ -48,7 +48,7 @@ def orders(found: Measurements, study: Scores | None) -> Table:
     )
 
 
-def _readable(line: Mapping[str, Any]) -> dict[str, str]:
+def _readable(line: dict[str, Any]) -> dict[str, str]:
     def number(*names: str) -> str:
         return "".join(cell("{:z.2f}", line[name]) for name in names)
 
