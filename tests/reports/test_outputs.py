@@ -19,8 +19,9 @@ from ablations.config.changes import parse_overrides
 from ablations.measurements import Machine, Measurements, Timing
 from ablations.records import Search, Trial
 from ablations.reports import figures, outputs, plots, table1
-from ablations.reports.plots import lengths
+from ablations.reports.plots import cost, lengths
 from ablations.reports.results import tabulate
+from ablations.reports.table3 import build_table
 from ablations.sweeps import requests
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -69,6 +70,28 @@ def test_the_plots_show_the_tables_numbers():
     gap = points(scores, "r=3")[:, 1] - points(scores, "base")[:, 1]
     assert points(differences, "r=3")[:, 1] == pytest.approx(gap)
     assert gap.min() < table.delta_bleu["window=3"] < gap.max()
+
+
+@pytest.mark.parametrize("fact", ["hardware", "precision", "threads"])
+@pytest.mark.parametrize("moved", ["heads=1", "base"])
+def test_a_cost_from_another_kind_of_run_is_hollow_and_never_the_best(fact, moved):
+    plan = full_study("heads", seeds=2)
+    job = next(job for job in plan.jobs if job.variant == moved)
+    provenance = {"hardware": "abacus", "precision": "fp32", "finished": "2020-01-01T00:00:00"}
+    add_lifelike(plan, job, 50, provenance=provenance | {fact: "other"})
+    table = tabulate(plan.study).frame.set_index("variant")
+    unlike = table if moved == "base" else table.loc[[moved]]
+
+    plot = cost.plot(tabulate(plan.study))
+    plot.draw(figure := Figure())
+    (axes,) = figure.axes
+    hollow = [line.get_xydata() for line in axes.lines if line.get_markerfacecolor() == "white"]
+    assert np.vstack(hollow) == pytest.approx(unlike[["device_seconds", "bleu"]].to_numpy())
+    assert f"Hollow: mixed {fact}," in axes.get_xlabel()
+    numbered = "".join(text.get_text() for text in axes.texts).replace("†", "").split()
+    assert moved not in numbered
+    assert bool(numbered) == (moved != "base")
+    assert f"Runs differ in {fact}, so their costs" in " ".join(build_table(plan.study).notes)
 
 
 def test_bleu_by_length_is_corpus_bleu_within_bins_that_hold_each_sentence_once():

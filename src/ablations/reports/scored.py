@@ -98,14 +98,20 @@ class Scored:
     def caveats(self, base: "Scored") -> list[str]:
         """What a reader must know before trusting the row, or its difference from `base`."""
         notes = self.gaps()
-        for fact in ("hardware", "precision") if self.runs else ():
-            if len({run.record.provenance[fact] for run in (*self.runs, *base.runs)}) > 1:
-                notes.append(f"mixed {fact}")
+        if self.runs:
+            notes += [f"mixed {fact}" for fact in mixed_facts(self, base) if fact != "threads"]
         if self.runs and not self.same_sentences(base):
             notes.append("scored on other sentences")
         elif self.runs and not self.same_pieces(base):
             notes.append("perplexity is over other pieces")
         return notes + ["overfitted"] * self.is_overfitted()
+
+
+def mixed_facts(*rows: Scored) -> list[str]:
+    """What differs among the rows' runs that changes their training time, besides the config."""
+    runs = [run for row in rows for run in row.runs]
+    facts = "hardware", "precision", "threads"
+    return [fact for fact in facts if len({run.record.provenance.get(fact) for run in runs}) > 1]
 
 
 def score_rows(study: Study, rows: Sequence[Row], split: str, base: Base) -> list[Scored]:

@@ -13,6 +13,7 @@ from ablations.reports.cells import Line
 from ablations.reports.judging import BLEU_MARGIN, NO_DIVERGENCE, PPL_MARGIN, SEEDS_FOR_A_VERDICT
 from ablations.reports.narrow import Columns
 from ablations.reports.results import Results, tabulate
+from ablations.reports.scored import mixed_facts
 from ablations.reports.table import Table, cell
 
 _PAPERS_COLUMNS = {
@@ -190,8 +191,8 @@ def _notes(results: Results, lines: Sequence[Line]) -> list[str]:
         f"seed noise and the choice of sentences. Same: within ±{results.margin:g} BLEU. A verdict "
         f"needs {SEEDS_FOR_A_VERDICT} seeds. Cost: a run's training time × its devices."
     ]
-    if len({run.record.provenance.get("threads") for run in runs}) > 1:
-        notes[0] += " Runs had different numbers of threads, so their costs are not alike."
+    if facts := mixed_facts(*results.scored):
+        notes[0] += f" Runs differ in {' and '.join(facts)}, so their costs are not alike."
     if any(line["to_settle"] not in (None, NO_DIVERGENCE) for line in lines):
         notes.append(cells.needs_note(results.split))
     if any(line["paper_bleu"] for line in lines):

@@ -7,6 +7,7 @@ from ablations.reports.cells import Line
 from ablations.reports.figures import COLOURS, GREY, INK, MARKERS, Plot
 from ablations.reports.plots import labels
 from ablations.reports.results import Results
+from ablations.reports.scored import mixed_facts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,12 +19,15 @@ _MOST_GROUPS, _MOST_NUMBERED = 16, 12
 def plot(results: Results) -> Plot | None:
     base = results.scored[0]
     lines = [
-        line
+        line | {"mixed": mixed_facts(scored, base)}
         for line, scored in zip(results.lines, results.scored, strict=True)
         if line["device_seconds"] and scored.same_sentences(base)
     ]
     if len(lines) < 2:
         return None
+    xlabel = "training time × devices, in seconds"
+    if mixed := " or ".join(dict.fromkeys(fact for line in lines for fact in line["mixed"])):
+        xlabel += f"\nHollow: mixed {mixed}, so the cost does not compare with base's"
     groups: dict[str, list[Line]] = {}
     for line in lines:
         name = cells.group(line)
@@ -44,9 +48,11 @@ def plot(results: Results) -> Plot | None:
                 **style,
                 label=labels.short(name, 24),
             )
+            _hollow_out(axes, [line for line in members if line["mixed"]], style)
         columns = len(groups) if len("".join(groups)) < 60 and len(groups) < 11 else 5
         figure.legend(loc="outside lower center", ncols=columns, columnspacing=1)
-        _frontier(axes, lines)
+        if alike := [line for line in lines if not line["mixed"]]:
+            _frontier(axes, alike)
         costs = [line["device_seconds"] for line in lines]
         if max(costs) > 4 * min(costs):
             axes.set_xscale("log")
@@ -54,7 +60,7 @@ def plot(results: Results) -> Plot | None:
             axes.minorticks_off()
         else:  # from zero, so that the clock's noise does not look like a difference
             axes.set_xlim(0, 1.1 * max(costs))
-        axes.set(xlabel="training time × devices, in seconds", ylabel="BLEU")
+        axes.set(xlabel=xlabel, ylabel="BLEU")
         labels.headline(figure, "BLEU against training cost", results)
 
     caption = (
@@ -62,9 +68,13 @@ def plot(results: Results) -> Plot | None:
         "The numbered variants have the best mean at their cost or below; this is no test. "
         "Time depends on the hardware and on what else ran."
     )
-    if any("mixed" in (line["note"] or "") for line in lines):
-        caption += " These runs were of mixed hardware or precision; see Table 3."
     return Plot("cost", caption + labels.caveats(lines), (labels.WIDTH, 4.4), draw)
+
+
+def _hollow_out(axes: "Axes", lines: list[Line], style: dict[str, Any]) -> None:
+    look = {"color": style["color"], "markersize": style.get("markersize"), "zorder": 4}
+    for line in lines:
+        axes.plot(line["device_seconds"], line["bleu"], style["fmt"], mfc="white", **look)
 
 
 def _frontier(axes: "Axes", lines: list[Line]) -> None:
