@@ -18,7 +18,7 @@ _MOST_GROUPS, _MOST_NUMBERED = 16, 12
 
 def plot(results: Results) -> Plot | None:
     base = results.scored[0]
-    lines = [
+    lines: list[Line] = [
         line | {"mixed": mixed_facts(scored, base)}
         for line, scored in zip(results.lines, results.scored, strict=True)
         if line["device_seconds"] and scored.same_sentences(base)
