@@ -79,11 +79,11 @@ def test_a_cost_from_another_kind_of_run_is_hollow_and_never_the_best(fact, move
     job = next(job for job in plan.jobs if job.variant == moved)
     provenance = {"hardware": "abacus", "precision": "fp32", "finished": "2020-01-01T00:00:00"}
     add_lifelike(plan, job, 50, provenance=provenance | {fact: "other"})
-    table = tabulate(plan.study).frame.set_index("variant")
+    results = tabulate(plan.study)
+    table = results.frame.set_index("variant")
     unlike = table if moved == "base" else table.loc[[moved]]
 
-    plot = cost.plot(tabulate(plan.study))
-    plot.draw(figure := Figure())
+    cost.plot(results).draw(figure := Figure())
     (axes,) = figure.axes
     hollow = [line.get_xydata() for line in axes.lines if line.get_markerfacecolor() == "white"]
     assert np.vstack(hollow) == pytest.approx(unlike[["device_seconds", "bleu"]].to_numpy())
