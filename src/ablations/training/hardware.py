@@ -38,7 +38,8 @@ class Hardware(NamedTuple):
             device = torch.device("cuda", rank.local)
             torch.cuda.set_device(device)
         if precision == "auto":
-            precision = "bf16" if has_bf16(device) else "fp32"
+            allowed = os.environ.get("ABLATIONS_BF16") != "0"
+            precision = "bf16" if allowed and has_bf16(device) else "fp32"
         return Hardware(device, precision, threads, _compiles(device), rank)
 
     @property
