@@ -29,6 +29,7 @@ class SweepProgress:
     ) -> None:
         self._console, self._executor, self._total = console, executor, len(jobs)
         self._left = {job.id: job for job in jobs}
+        self._trained = {job.weights_id for job in jobs if job.weights.exists()}
         self._started: dict[str, float] = {}
         self._warned: set[str] = set()
         self._work_done = self._seconds_spent = 0.0
@@ -84,6 +85,7 @@ class SweepProgress:
         self.put_back(job)
         self.skip(job)
         if isinstance(outcome, Record):
+            self._trained.add(job.weights_id)
             if seconds > outcome.metrics["train_seconds"]:  # else it reused weights
                 self._work_done += rough_work(job.config)
                 self._seconds_spent += seconds
@@ -112,15 +114,19 @@ class SweepProgress:
             self._last_line = time.monotonic()
 
     def _time_left(self, points: dict[str, dict[str, float]]) -> str:
-        """Scales the pace so far by each run's size."""
-        shares = {i: p.get("step", 0) / self._left[i].config.train.steps for i, p in points.items()}
-        work = self._work_done + sum(
-            share * rough_work(self._left[i].config) for i, share in shares.items()
-        )
-        seconds = self._seconds_spent + sum(point.get("seconds", 0) for point in points.values())
-        if not work or not self._left or self._is_searching:
+        """Scales the pace so far by the size of each set of weights that is still to be trained."""
+        untrained = (job for job in self._left.values() if job.weights_id not in self._trained)
+        work_left = {job.weights_id: float(rough_work(job.config)) for job in untrained}
+        work, seconds = self._work_done, self._seconds_spent
+        for run_id, point in points.items():
+            job = self._left[run_id]
+            if job.weights_id in work_left:
+                done = rough_work(job.config) * point.get("step", 0) / job.config.train.steps
+                work_left[job.weights_id] -= done
+                work, seconds = work + done, seconds + point.get("seconds", 0)
+        if not work or not work_left or self._is_searching:
             return "time left unknown"
-        left = [(1 - shares.get(i, 0)) * rough_work(job.config) for i, job in self._left.items()]
+        left = work_left.values()
         longest = max(sum(left) / self._executor.width, *left)
         return f"about {duration(longest * seconds / work)} left"
 
