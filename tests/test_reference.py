@@ -46,7 +46,8 @@ def test_they_are_small_and_name_no_folder():
 
 def compared_without_blanks():
     names = "dropout=0.0", "dropout=0.2", "label_smoothing=0.0", "label_smoothing=0.2"
-    for name, split in itertools.product((*names, "window=3"), ("dev", "test")):
+    windows = (f"window={r}" for r in (3, 5, 9, 17))
+    for name, split in itertools.product((*names, *windows), ("dev", "test")):
         pair = lookup.find(["min_length=1", f"{name} min_length=1"], "reference")
         yield from comparison(*sides(*pair, split), split, 0.5).rows[0]
 
