@@ -37,7 +37,7 @@ ON_CPU = {
     "delays": delays.delays,
     "profile": profiles.profile,
 }
-ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing}
+ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing, "gpu-profile": gpu.profile}
 
 
 def main() -> None:
