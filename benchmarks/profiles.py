@@ -24,22 +24,29 @@ from benchmarks.workload import first_pair, isolated
 _KINDS = {
     "matrix products": ("aten::mm", "aten::addmm", "aten::addmm_"),
     "attention": ("Attention", "AttentionBackward"),
-    "dropout and norms": ("AddNorm", "AddNormBackward", "aten::native_layer_norm"),
+    "dropout and norms": (
+        "AddNorm",
+        "AddNormBackward",
+        "aten::native_layer_norm",
+        "aten::native_layer_norm_backward",
+        "aten::random_",
+    ),
     "loss": ("_FusedLoss",),
     "copies": ("aten::copy_", "aten::index_select", "aten::index", "aten::cat"),
 }
 
 
 def profile(_: int) -> None:
-    isolated(_training)
+    for name in ("quick", "toy"):
+        isolated(_training, name)
     isolated(_decoding, trained_model_s("pre")[1])
 
 
-def _training() -> None:
-    config = load_config("quick", {"train.steps": 60})
+def _training(name: str) -> None:
+    config = load_config(name, {"train.steps": 60})
     hardware, data = Hardware.set_up(config, "cpu", 1), prepare(config.data)
     dev = first_pair(data.source, data.target)
-    with tempfile.TemporaryDirectory() as folder, _profiled("training quick"):
+    with tempfile.TemporaryDirectory() as folder, _profiled(f"training {name}"):
         fit(config, data.source, data.target, dev, hardware, lambda _: None, Path(folder, "c"))
 
 
