@@ -1,16 +1,21 @@
 """What a release stored must open in every later one. Never edit the files in `released/`."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
+from optuna import load_study
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
+from ablations import parcels
 from ablations.config.identity import digest
 from ablations.data.prepared import prepare
 from ablations.records import Study
+from ablations.tracking import summary
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import score
 
@@ -81,3 +86,54 @@ def test_a_prepared_corpus_keeps_its_vocabulary_and_its_pairs(searched):
     data = prepare(record.config.data)
     assert digest(data.subwords.pieces()) == record.vocabulary
     assert len(data.source.lengths) + len(data.held_out["dev"].references) == 120
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("stopped-run-1", 1),
+        ("stopped-search-1", 1),
+        pytest.param("stopped-ranks-1", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_a_stopped_sweep_carries_on_to_the_same_end(workdir, kernels, monkeypatch, name, devices):
+    """`finished.json` says how the release itself ended the run that was stopped."""
+    shutil.copytree(RELEASED / name, workdir, dirs_exist_ok=True)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    study, then = Study("old"), json.loads(Path("finished.json").read_text())
+    ended, drawn = {*study.records(), *study.failures()}, study.trials()
+    table = ablations.sweep("mine.yaml", "old.yaml", seeds=1, devices=devices, accelerator="cpu")
+    record = study.record(then["id"])
+    assert "resuming at step" in (study.runs / record.id / "log").read_text()
+    assert record.metrics["dev_ppl"] == pytest.approx(then["dev_ppl"], rel=1e-3)
+    for point, pinned in zip(record.curve, then["curve"], strict=True):
+        ours = [point[key] for key in ("step", "tokens", "train_loss", "dev_ppl")]
+        assert ours == pytest.approx(pinned, rel=1e-3)
+    assert not ended & {path.parent.name for path in study.runs.glob("*/log")}
+    if drawn:
+        assert sorted(table.trial) == list(range(6))
+        assert all(trial in study.trials() for trial in drawn)
+        journal = JournalStorage(JournalFileBackend("runs/old/optuna.journal"))
+        states = [trial.state.name for trial in load_study(study_name=None, storage=journal).trials]
+        assert sorted(states) == sorted(table.state.str.upper())
+
+
+def test_a_search_in_a_database_reaches_another_machine_untrained(workdir, monkeypatch):
+    shutil.copytree(RELEASED / "database-1", workdir, dirs_exist_ok=True)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    now = ablations.sweep("mine.yaml", "old.yaml", seeds=1, storage="sqlite:///shared.db")
+    assert_same_figures(now, "mine-trials.csv", "trial", "train.lr_scale", "score")
+    assert not list(Path().glob("runs/old/*/log"))
+
+
+def test_a_result_archive_from_wandb_gives_its_record(workdir):
+    archive, study = (RELEASED / "database-1/results.zip").read_bytes(), Study("old")
+    assert parcels.unpack(archive, study, "results.zip") == 1
+    (record,), (trial,) = study.records().values(), study.trials()
+    assert trial.runs == [record.id]
+
+
+def test_the_note_of_a_logged_summary_is_read(workdir):
+    Path("wandb").mkdir()
+    shutil.copy(RELEASED / "database-1/summary.json", "wandb")
+    assert len(summary.read_state(workdir).summaries) == 1

@@ -1,0 +1,2 @@
+method: grid
+parameters: {model.heads: {value: 2}}
