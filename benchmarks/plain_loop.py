@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ablations.config.schema import Config
+from ablations.config.tokens import BOS, MAX_PIECES, PAD
 from ablations.data.batching import Sentences, training_batches
 from ablations.model.numerics import set_numerics
 from ablations.model.transformer import sinusoids
-from ablations.tokens import BOS, MAX_PIECES, PAD
 from ablations.training.schedule import learning_rate
 from benchmarks.workload import Workload
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations.files import write_text
+from ablations.store.files import write_text
 from ablations.tracking.runs import Tracker
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ablations.config.model import ModelConfig
+from ablations.config.schema import ModelConfig
 from ablations.model.attend import Reach, attend
 from ablations.model.layers import EncoderLayer
 from ablations.model.packing import Layout

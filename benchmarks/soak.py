@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ablations.records import Study
+from ablations.store.records import Study
 
 _SCORES = ("dev_bleu", "dev_chrf", "dev_ppl")
 _BLOWS = [

@@ -15,7 +15,7 @@ import torch
 
 from ablations import load_config
 from ablations.data.prepared import prepare
-from ablations.records import Record, Study
+from ablations.store.records import Record, Study
 from ablations.training.hardware import has_bf16
 from benchmarks.measuring import judge, show
 

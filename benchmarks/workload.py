@@ -11,10 +11,10 @@ import numpy as np
 from ablations import load_config
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config
+from ablations.config.tokens import EOS, MAX_PIECES
 from ablations.data.batching import Sentences
 from ablations.data.held_out import HeldOut
 from ablations.data.prepared import prepare
-from ablations.tokens import EOS, MAX_PIECES
 
 T = TypeVar("T")
 

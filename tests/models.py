@@ -3,9 +3,9 @@
 import torch
 
 from ablations.config.schema import ModelConfig
+from ablations.config.tokens import EOS
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
-from ablations.tokens import EOS
 
 VOCAB = 29
 

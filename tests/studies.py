@@ -6,8 +6,8 @@ import numpy as np
 from sacrebleu.metrics import BLEU
 
 from ablations.config.changes import parse_overrides
-from ablations.records import Record
 from ablations.reports.paper import paper_row
+from ablations.store.records import Record
 from ablations.sweeps import requests
 
 FULL_OVERRIDES = [

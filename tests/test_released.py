@@ -11,10 +11,10 @@ from optuna import load_study
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
-from ablations import parcels
 from ablations.config.identity import digest
 from ablations.data.prepared import prepare
-from ablations.records import Study
+from ablations.store import archives
+from ablations.store.records import Study
 from ablations.tracking import summary
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import score
@@ -128,7 +128,7 @@ def test_a_search_in_a_database_reaches_another_machine_untrained(workdir, monke
 
 def test_a_result_archive_from_wandb_gives_its_record(workdir):
     archive, study = (RELEASED / "database-1/results.zip").read_bytes(), Study("old")
-    assert parcels.unpack(archive, study, "results.zip") == 1
+    assert archives.unpack(archive, study, "results.zip") == 1
     (record,), (trial,) = study.records().values(), study.trials()
     assert trial.runs == [record.id]
 

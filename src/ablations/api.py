@@ -12,12 +12,12 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name
 from ablations.config.loading import read_config
 from ablations.config.schema import Config
-from ablations.records import Record, Study, without_test
 from ablations.reports import table1 as complexity
 from ablations.reports.judging import BLEU_MARGIN
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import check_split
 from ablations.reports.variants import gather
+from ablations.store.records import Record, Study, without_test
 from ablations.sweeps import requests
 from ablations.sweeps.backends import carry_out
 from ablations.sweeps.options import Options

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ablations.config.identity import varied_keys
-from ablations.records import Study
 from ablations.reports.outputs import Tables, write_report, write_tables
+from ablations.store.records import Study
 from ablations.tracking import summary
 
 

@@ -11,7 +11,7 @@ import services
 from commands import finish, run, start, step_reached, until, weights, write_tiny
 from services import ask
 
-from ablations.records import Study
+from ablations.store.records import Study
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--seeds=1"]
 ON_SLURM = [*SWEEP, "--executor=slurm", "--study=s"]

@@ -20,7 +20,7 @@ from commands import (
     write_tiny,
 )
 
-from ablations.records import Study
+from ablations.store.records import Study
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--study=s", "--seeds=1", "--accelerator=cpu"]
 ENDLESS = [*SWEEP, "train.batch_tokens=50", "train.steps=1000000", "train.eval_every=1000000"]

@@ -17,7 +17,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
 from ablations.data.toy.grammar import generate
-from ablations.records import Study
+from ablations.store.records import Study
 
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ import pytest
 from commands import assert_all_end, family, finish, run, start, step_reached, until, write_tiny
 
 from ablations import table3
-from ablations.records import Study
+from ablations.store.records import Study
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--accelerator=cpu"]
 HEADS = "{model: {parameters: {heads: {values: [2, 8]}}}, train.lr_scale: {value: 4e-1}}"

@@ -10,11 +10,11 @@ from studies import add_record, planned
 from ablations import UserError, measurements
 from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_of
 from ablations.complexity.subjects import LAYERS
-from ablations.measurements import Cost, Machine, Measurements, Timing
 from ablations.reports import table1
 from ablations.reports.outputs import write_table1
 from ablations.reports.table1 import fits
 from ablations.reports.table1.stated import STATED
+from ablations.store.measurements import Cost, Machine, Measurements, Timing
 
 PAPER = {
     "attention": ({"n": 2, "d": 1}, 0, "1"),

@@ -6,7 +6,7 @@ import pytest
 from corpora import TINY, sentences, write_tsv
 
 import ablations
-from ablations.records import Study
+from ablations.store.records import Study
 
 
 @pytest.mark.slow

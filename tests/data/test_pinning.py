@@ -12,10 +12,10 @@ from studies import planned
 from ablations import UserError, load_config
 from ablations.config.identity import run_id, variant_of
 from ablations.config.schema import Config
+from ablations.config.tokens import EOS, UNK
 from ablations.data import pinning
 from ablations.data.corpora import fingerprint
 from ablations.data.prepared import prepare
-from ablations.tokens import EOS, UNK
 
 pytestmark = pytest.mark.usefixtures("workdir", "cache")
 

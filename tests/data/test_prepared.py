@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from ablations import UserError, load_config
+from ablations.config.tokens import EOS
 from ablations.data.corpora import read_split
 from ablations.data.prepared import prepare
 from ablations.data.subwords import Subwords
-from ablations.tokens import EOS
 
 
 @pytest.mark.parametrize("languages", [{}, {"data.source": "de", "data.target": "en"}])

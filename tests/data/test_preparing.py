@@ -17,6 +17,7 @@ from ablations import UserError
 from ablations.cli.app import app
 from ablations.config.identity import digest
 from ablations.config.schema import DecodeConfig, ModelConfig
+from ablations.config.tokens import EOS, MAX_PIECES
 from ablations.data import encoding
 from ablations.data.batching import Joined, Sentences, scoring_batches
 from ablations.data.corpora import fingerprint
@@ -26,7 +27,6 @@ from ablations.data.prepared import dev_set_of, prepare, vocabulary_of
 from ablations.data.subwords import Subwords, WordByWord
 from ablations.data.summary import summarise
 from ablations.model.transformer import Transformer
-from ablations.tokens import EOS, MAX_PIECES
 from ablations.training import evaluation
 
 pytestmark = pytest.mark.usefixtures("workdir", "cache")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ablations import UserError, text
-from ablations.text import MAX_LINE, decode_lines, read_lines
+from ablations.config.text import MAX_LINE, decode_lines, read_lines
 
 LINES = ["Größe\rund\x85mehr\u2028als\x0cdas", "", "走吧 😀", "NA"]
 CLEAN = "".join(f"{line}\n" for line in LINES)

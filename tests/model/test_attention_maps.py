@@ -2,7 +2,7 @@ import pytest
 import torch
 from models import pack, sentences, small_model
 
-from ablations.config.model import LAYER_KEYS
+from ablations.config.schema import LAYER_KEYS
 from ablations.model.attention_maps import attention_maps
 
 MAPPED = ("attention", "reformer", "longformer", "sparse")

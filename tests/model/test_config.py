@@ -5,8 +5,7 @@ import pytest
 from ablations import UserError, load_config
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import run_id, variant_changes, variant_name
-from ablations.config.model import LAYER_KEYS
-from ablations.config.schema import Config
+from ablations.config.schema import LAYER_KEYS, Config
 
 OWN_KEYS = sorted({key for keys in LAYER_KEYS.values() for key in keys})
 

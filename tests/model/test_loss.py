@@ -3,8 +3,8 @@ import torch
 from models import assert_near, value_and_gradients
 from torch.nn import functional as F
 
+from ablations.config.tokens import PAD
 from ablations.model.loss import smoothed_loss, token_nll
-from ablations.tokens import PAD
 
 
 def inputs(tokens, vocab):

@@ -10,11 +10,11 @@ from models import assert_near, value_and_gradients
 from torch import nn
 from torch.nn import functional as F
 
-from ablations.config.model import LAYER_KEYS, ModelConfig
+from ablations.config.schema import LAYER_KEYS, ModelConfig
+from ablations.config.tokens import MAX_PIECES
 from ablations.model import slices
 from ablations.model.mixers.choice import encoder_mixer
 from ablations.model.packing import Layout
-from ablations.tokens import MAX_PIECES
 
 ATTENTIONS = ["attention", "linformer", "reformer", "longformer", "sparse"]
 

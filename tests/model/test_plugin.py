@@ -7,8 +7,8 @@ import torch
 from models import assert_near, pack, sentences, small_model
 
 import ablations
-from ablations.config.model import ModelConfig
 from ablations.config.plugins import source_digest
+from ablations.config.schema import ModelConfig
 from ablations.model.mixers.plugin import check_plugin
 from ablations.model.packing import Layout
 from ablations.model.transformer import count_parameters

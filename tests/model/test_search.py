@@ -5,9 +5,9 @@ import torch
 from models import pack, sentences, small_model
 
 from ablations.config.schema import DecodeConfig
+from ablations.config.tokens import BOS, EOS, MAX_PIECES
 from ablations.model.decoding import CachedDecoder
 from ablations.model.search import beam_search
-from ablations.tokens import BOS, EOS, MAX_PIECES
 
 VARIANTS = [
     {},

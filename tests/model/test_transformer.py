@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ablations.config.model import LAYER_KEYS
+from ablations.config.schema import LAYER_KEYS
+from ablations.config.tokens import BOS, MAX_PIECES, PAD
 from ablations.model.attend import Reach
 from ablations.model.loss import smoothed_loss
 from ablations.model.transformer import count_parameters, sinusoids
-from ablations.tokens import BOS, MAX_PIECES, PAD
 
 
 def torch_names(layer):

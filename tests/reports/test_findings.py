@@ -4,9 +4,9 @@ import pytest
 from scipy.stats import spearmanr
 from studies import add_lifelike, planned
 
-from ablations.records import Study
 from ablations.reports.findings import findings
 from ablations.reports.results import tabulate
+from ablations.store.records import Study
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

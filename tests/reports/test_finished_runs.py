@@ -15,8 +15,8 @@ import ablations
 from ablations import UserError
 from ablations.cli.app import app
 from ablations.data.prepared import dev_set_of
-from ablations.records import Study
 from ablations.reports import lookup, plots
+from ablations.store.records import Study
 from ablations.training.finished import Finished, Translator
 
 TINY = """\

@@ -16,12 +16,12 @@ from ablations.cli import output
 from ablations.complexity.measuring import Sizes, counts_of, paths_of
 from ablations.complexity.subjects import LAYERS
 from ablations.config.changes import parse_overrides
-from ablations.measurements import Machine, Measurements, Timing
-from ablations.records import Search, Trial
 from ablations.reports import figures, outputs, plots, table1
 from ablations.reports.plots import cost, lengths
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import build_table
+from ablations.store.measurements import Machine, Measurements, Timing
+from ablations.store.records import Search, Trial
 from ablations.sweeps import requests
 
 pytestmark = pytest.mark.usefixtures("workdir")

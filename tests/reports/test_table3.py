@@ -13,7 +13,6 @@ from ablations import UserError, load_results, table3
 from ablations.cli import output
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
-from ablations.records import Trial
 from ablations.reports import lookup, render
 from ablations.reports.comparison import comparison, sides
 from ablations.reports.findings import findings
@@ -22,7 +21,8 @@ from ablations.reports.results import tabulate
 from ablations.reports.table3 import build_table
 from ablations.reports.table3 import tests_table as differences_table
 from ablations.reports.terminal import to_terminal
-from ablations.stored import write
+from ablations.store.files import write
+from ablations.store.records import Trial
 from ablations.sweeps import requests
 
 ACCURACY = {"heads=1": 0.4, "heads=16": 0.6}

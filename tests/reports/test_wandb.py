@@ -12,7 +12,7 @@ from studies import add_record, planned
 
 from ablations.cli import output
 from ablations.conclusion import conclude
-from ablations.records import Study
+from ablations.store.records import Study
 from ablations.tracking import summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]

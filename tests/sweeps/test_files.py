@@ -13,8 +13,8 @@ from studies import planned
 
 from ablations import UserError
 from ablations.config.yaml_files import parse_yaml
-from ablations.records import Trial
-from ablations.reports.search_trials import Standing
+from ablations.store.records import Trial
+from ablations.store.trials import TrialResult
 from ablations.sweeps.files import parse_sweep
 from ablations.sweeps.sampling import draw
 
@@ -28,7 +28,7 @@ def sweep(spec="{value: 1}", method="random", rest=""):
 
 def closed(drawn, number, score=None):
     trial = Trial(search="s", key="k", number=number, point={}, drawn=drawn, runs=[])
-    return Standing(trial, "failed" if score is None else "complete", [], score)
+    return TrialResult(trial, "failed" if score is None else "complete", [], score)
 
 
 def values(spec, count=1500):

@@ -11,8 +11,8 @@ from rich.console import Console
 from studies import add_record, planned
 
 from ablations import RunFailed, UserError, table3
-from ablations.records import Study
 from ablations.reports import search
+from ablations.store.records import Study
 from ablations.sweeps import coordinator
 from ablations.sweeps.options import Options
 from ablations.sweeps.states import describe, raise_failures

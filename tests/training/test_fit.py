@@ -9,8 +9,7 @@ import torch
 from models import assert_near, pack
 
 from ablations import load_config
-from ablations.config.model import LAYER_KEYS
-from ablations.config.schema import TrainConfig
+from ablations.config.schema import LAYER_KEYS, TrainConfig
 from ablations.data.prepared import prepare
 from ablations.training import callbacks, resuming
 from ablations.training.checkpoints import load_state

@@ -9,9 +9,9 @@ import rich.table
 from ablations.cli import output
 from ablations.config.changes import parse_overrides
 from ablations.config.schema import DataConfig
+from ablations.config.tokens import MAX_PIECES
 from ablations.data.summary import summarise
 from ablations.sweeps import requests
-from ablations.tokens import MAX_PIECES
 
 
 def describe(config: str | None, overrides: Sequence[str], *, as_json: bool) -> None:

@@ -16,8 +16,8 @@ from optuna.storages import BaseStorage, RDBStorage
 
 from ablations.cli import output
 from ablations.errors import UserError, require
-from ablations.records import Study
 from ablations.reports import outputs, page
+from ablations.store.records import Study
 from ablations.sweeps.storage import journal_of, open_journal, require_driver
 from ablations.tracking import summary
 

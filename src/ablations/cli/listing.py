@@ -10,7 +10,7 @@ import rich.table
 from rich.text import Text
 
 from ablations.cli import output
-from ablations.records import Study
+from ablations.store.records import Study
 from ablations.sweeps.estimates import estimate
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan

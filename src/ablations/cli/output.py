@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from ablations.errors import UserError, suggest
-from ablations.evaluations import SPLITS, Evaluations
-from ablations.records import RESULTS, Study
+from ablations.store.evaluations import SPLITS, Evaluations
+from ablations.store.records import RESULTS, Study
 from ablations.tracking import offline
 
 # The functions import the reports: a run can start half a second sooner without pandas and scipy.

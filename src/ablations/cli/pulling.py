@@ -2,7 +2,7 @@
 
 from ablations.cli import output
 from ablations.errors import UserError
-from ablations.records import Study
+from ablations.store.records import Study
 from ablations.tracking import remote, service
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from ablations.cli import listing, output
 from ablations.config.changes import parse_overrides, split_arguments
 from ablations.errors import RunFailed
-from ablations.records import Record
+from ablations.store.records import Record
 from ablations.sweeps import requests
 from ablations.sweeps.backends import carry_out
 from ablations.sweeps.files import parse_point, point_values

@@ -10,21 +10,21 @@ import torch
 
 from ablations.cli import output
 from ablations.config.changes import Change, apply_changes, split_arguments
-from ablations.config.data import READING_KEYS
 from ablations.config.identity import variant_name
+from ablations.config.paths import READING_KEYS
 from ablations.config.schema import DataConfig
+from ablations.config.text import decode_lines
 from ablations.data.held_out import HeldOut, read_held_out
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError, suggest
-from ablations.evaluations import SPLITS, Evaluations
-from ablations.files import write_text
 from ablations.model.numerics import set_numerics
-from ablations.records import Study
 from ablations.reports import lookup
 from ablations.reports.figures import save_plot
 from ablations.reports.plots import attention
 from ablations.reports.variants import gather
-from ablations.text import decode_lines
+from ablations.store.evaluations import SPLITS, Evaluations
+from ablations.store.files import write_text
+from ablations.store.records import Study
 from ablations.training.finished import MOST_MAPPED_PIECES, Finished, Translator, pairs_of
 from ablations.training.hardware import choose_device
 

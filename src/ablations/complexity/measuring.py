@@ -12,7 +12,7 @@ from ablations.complexity.counting import count
 from ablations.complexity.paths import path_length
 from ablations.complexity.stopwatch import Stopwatch, free_memory
 from ablations.complexity.subjects import LAYERS, WIDTHS, usual_width
-from ablations.measurements import Cost, Count, Machine, Measurements, PathLength, Timing
+from ablations.store.measurements import Cost, Count, Machine, Measurements, PathLength, Timing
 
 _PATH_D = 16
 _PATH_TRIALS = {"reformer": 9}

@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from ablations.complexity import subjects, timing
-from ablations.measurements import Cost
 from ablations.model.numerics import set_numerics
+from ablations.store.measurements import Cost
 
 # oneDNN does not say why it could not make a primitive.
 _NO_MEMORY = re.compile(r"alloc|out of memory|could not (create|execute) a primitive", re.I)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ablations.config.model import LAYER_KEYS, ModelConfig
+from ablations.config.schema import LAYER_KEYS, ModelConfig
 from ablations.model.layers import EncoderLayer
 
 HEADS = 4

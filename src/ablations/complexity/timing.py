@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.profiler import profile, record_function
 
-from ablations.measurements import Cost
 from ablations.model.mixers.base import Mixer
 from ablations.model.packing import Layout
+from ablations.store.measurements import Cost
 
 _LEAST_SECONDS, _MOST_EXTRA = 0.05, 15
 """A quick pass is noisy, so it gets extra repeats until it has taken this long."""

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from ablations.config.data import FILE_KEYS, DataConfig, anchored
-from ablations.config.schema import DEFAULTS, SECTIONS, Config
-from ablations.config.values import Conflict
+from ablations.config.paths import FILE_KEYS, anchored
+from ablations.config.schema import DEFAULTS, SECTIONS, Config, Conflict, DataConfig
 from ablations.config.yaml_files import parse_yaml, place_of
 from ablations.errors import UserError, suggest
 

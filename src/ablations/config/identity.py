@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from ablations.config.data import READING_KEYS, SPLITS
+from ablations.config.paths import READING_KEYS, SPLITS
 from ablations.config.schema import DEFAULTS, Config
 
 RECIPE = 1
@@ -69,10 +69,10 @@ def weights_id(base: Config, config: Config, fingerprint: str) -> str:
 def variant_name(base: Config, config: Config) -> str:
     """Such as `heads=4`, or `base`."""
     changes = variant_changes(base, config)
-    words = [f"{key.rpartition('.')[2]}={spell(value)}" for key, value in changes.items()]
+    words = [f"{key.rpartition('.')[2]}={format_value(value)}" for key, value in changes.items()]
     return " ".join(words) or "base"
 
 
-def spell(value: Any) -> str:
+def format_value(value: Any) -> str:
     """A setting as it would be written in a config file."""
     return value if isinstance(value, str) else json.dumps(value)

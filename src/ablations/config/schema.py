@@ -5,13 +5,244 @@ at its default, so changing one would change what stored ids mean. A new key nee
 keeps today's behaviour.
 """
 
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import PydanticKnownError
 
-from ablations.config.data import DataConfig
-from ablations.config.model import ModelConfig
-from ablations.config.values import Count, Integer, Real, Section, Share
+from ablations.config.paths import Parts, validate_file, validate_parts, validate_test
+from ablations.config.tokens import MAX_PIECES
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+# Adding zero turns -0.0 into 0.0, which would otherwise get an id of its own.
+Real = Annotated[float, BeforeValidator(_refuse_bool), AfterValidator(lambda x: x + 0.0)]
+Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+Probability = Annotated[Real, Field(ge=0, lt=1)]
+
+Conflict = tuple[tuple[str, ...], str]
+"""Values that are fine alone but not together: their keys, and what to do."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _columns(value: Any) -> Any:
+    def is_column(item: Any) -> bool:
+        return item >= 1 if type(item) is int else isinstance(item, str) and bool(item.strip())
+
+    if value is not None and not (
+        isinstance(value, list | tuple)
+        and len(value) == 2
+        and all(map(is_column, value))
+        and value[0] != value[1]
+    ):
+        raise ValueError("Input should be two names or numbers from 1, such as [english, german]")
+    return value
+
+
+def _language(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][\w-]{0,31}", value):
+        raise ValueError("Input should be a language code, such as fr or zh-TW")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError("Input should name an encoding, such as cp1252") from None
+    return value
+
+
+def _delimiter(value: str) -> str:
+    value = "\t" if value in ("tab", r"\t") else value
+    if len(value) != 1 or value in '"\r\n':
+        raise ValueError('Input should be tab, or one character such as ";"')
+    return value
+
+
+Language = Annotated[str, AfterValidator(_language)]
+
+
+class DataConfig(Section):
+    corpus: Literal["wmt14", "multi30k", "toy"] | None = "wmt14"
+    train: Annotated[Parts | str | None, BeforeValidator(validate_parts)] = None
+    dev: Annotated[Parts | str | None, BeforeValidator(validate_parts)] = None
+    test: Annotated[bool | Parts | str, BeforeValidator(validate_test)] = True
+    source: Language = "en"
+    target: Language = "de"
+    columns: Annotated[tuple[int | str, int | str] | None, BeforeValidator(_columns)] = None
+    header: bool | None = None
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    quoted: bool | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    dev_size: Count | None = None
+    tokenizer: Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "none"] | None = None
+    vocab_size: Annotated[Count, Field(ge=8)] = 37000
+    subwords: Annotated[str | None, BeforeValidator(validate_file)] = None
+    max_length: Annotated[
+        Count, Field(ge=2), BeforeValidator(lambda x: MAX_PIECES if x is None else x)
+    ] = MAX_PIECES
+    max_ratio: Annotated[Real, Field(ge=1)] | None = None
+    train_fraction: Annotated[Real, Field(gt=0, le=1)] = 1.0
+    concat: Count = 1
+
+    @property
+    def synthetic(self) -> bool:
+        return self.corpus == "toy"
+
+    def label(self) -> str:
+        """The corpus, as a table's title names it: `toy (synthetic)`."""
+        remarks = ["synthetic"] if self.synthetic else []
+        if self.corpus and self.dev:
+            remarks.append("own dev set")
+        if self.corpus and not isinstance(self.test, bool):
+            remarks.append("own test set")
+        if self.concat > 1:
+            remarks.append(f"concatenated, {self.concat} pairs to a line")
+        name = self.corpus or f"own {self.source}-{self.target} corpus"
+        return f"{name} ({'; '.join(remarks)})" if remarks else name
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.corpus and self.train:
+            yield (
+                ("data.corpus", "data.train"),
+                '"data.corpus" and "data.train" are both set; keep one of them',
+            )
+        if not self.corpus and not self.train:
+            yield (
+                ("data.corpus", "data.train"),
+                'there is nothing to train on; set "data.corpus" or "data.train"',
+            )
+        if self.corpus and self.source == self.target:
+            yield (
+                ("data.source", "data.target", "data.corpus"),
+                f'"data.source" and "data.target" are both "{self.source}"; set both to swap them',
+            )
+        if self.corpus and {self.source, self.target} != {"en", "de"}:
+            yield (
+                ("data.source", "data.target", "data.corpus"),
+                f'{self.corpus} has only en and de for "data.source" and "data.target"; '
+                f'for {self.source}-{self.target}, give your own files in "data.train"',
+            )
+
+
+LAYER_KEYS: dict[str, tuple[str, ...]] = {
+    "attention": (),
+    "lstm": (),
+    "gru": (),
+    "conv": ("kernel",),
+    "conv_dilated": ("kernel",),
+    "linformer": ("rank",),
+    "reformer": ("chunk", "hashes"),
+    "longformer": ("span", "global_tokens"),
+    "sparse": ("stride",),
+}
+"""The built-in layer types, and the keys that are theirs alone."""
+
+_OWN_KEYS = tuple(dict.fromkeys(key for keys in LAYER_KEYS.values() for key in keys))
+
+
+def _layer_name(value: Any) -> Any:
+    """A built-in type, or `module:Class`. Nothing is imported, as tables need no such module."""
+    if isinstance(value, str) and set(value) & set(":./"):
+        module, _, name = value.partition(":")
+        if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), name])):
+            raise ValueError("name your own layer as module:Class, such as my_layers:MyLayer")
+    elif not isinstance(value, str) or value not in LAYER_KEYS:
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, LAYER_KEYS))})
+    return value
+
+
+class ModelConfig(Section):
+    layers: Count = 6
+    d_model: Count = 512
+    d_ff: Count = 2048
+    heads: Count = 8
+    d_k: Count | None = None
+    d_v: Count | None = None
+    dropout: Probability = 0.1
+    attention_dropout: Probability = 0.0
+    positions: Literal["sinusoidal", "learned", "rotary", "none"] = "sinusoidal"
+    window: Count | None = None
+    window_in: Literal["both", "encoder", "decoder"] = "both"
+    norm: Literal["post", "pre"] = "post"
+    output_gain: Annotated[Real, Field(ge=0)] = 1.0
+    encoder_layer: Annotated[str, BeforeValidator(_layer_name)] = "attention"
+    # Small enough to differ from full attention on a sentence of a dozen pieces.
+    kernel: Count = 3
+    rank: Count = 8
+    chunk: Count = 4
+    hashes: Count = 2
+    span: Count = 5
+    global_tokens: Count = 1
+    stride: Count | None = None
+
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        """d_k and d_v, each d_model / heads where it is unset."""
+        share = self.d_model // self.heads
+        return self.d_k or share, self.d_v or share
+
+    @property
+    def has_plugin(self) -> bool:
+        """Whether the encoder's layer is a user's own."""
+        return self.encoder_layer not in LAYER_KEYS
+
+    def window_of(self, stack: Literal["encoder", "decoder"]) -> int | None:
+        return self.window if self.window_in in ("both", stack) else None
+
+    def resolved(self) -> Self:
+        """One form for all the ways of writing the same model.
+
+        d_k and d_v are numbers, and keys that have no effect are at their defaults.
+        """
+        d_k, d_v = self.head_sizes
+        defaults = {key: ModelConfig.model_fields[key].default for key in self._ignored()}
+        return self.model_copy(update={"d_k": d_k, "d_v": d_v} | defaults)
+
+    def needless_changes(self, base: "ModelConfig") -> list[str]:
+        """The keys of layer types and windows that could stay as in `base`, to no effect."""
+        model, needless = self.resolved(), []
+        for key in (*_OWN_KEYS, "window_in", "window"):
+            kept = model.model_copy(update={key: getattr(base, key)})
+            if kept != model and kept.resolved() == self.resolved():
+                model = kept
+                needless.append(key)
+        return needless
+
+    def _ignored(self) -> set[str]:
+        # A user's own layer may read any key.
+        ignored = set(_OWN_KEYS) - set(LAYER_KEYS.get(self.encoder_layer, _OWN_KEYS))
+        if self.encoder_layer != "attention" and not self.has_plugin:  # only the decoder has one
+            ignored |= {"window_in", "window"} if self.window_in == "encoder" else {"window_in"}
+        return ignored | {"window_in"} if self.window is None else ignored
+
+    def conflicts(self) -> Iterator[Conflict]:
+        if self.d_model % self.heads and None in (self.d_k, self.d_v):
+            divisors = [h for h in range(1, 129) if self.d_model % h == 0]
+            nearest = min(divisors, key=lambda h: abs(h - self.heads))
+            yield (
+                ("model.heads", "model.d_model", "model.d_k", "model.d_v"),
+                f'"model.heads" ({self.heads}) does not divide "model.d_model" ({self.d_model}); '
+                f'use a divisor such as {nearest}, or set "model.d_k" and "model.d_v"',
+            )
+        if self.positions == "rotary" and self.head_sizes[0] < 2:
+            yield (
+                ("model.positions", "model.heads", "model.d_model", "model.d_k"),
+                "rotary positions turn a key's numbers in pairs, but d_k is 1; "
+                'set "model.d_k" to 2 or more, or use fewer heads',
+            )
 
 
 class TrainConfig(Section):
@@ -20,7 +251,7 @@ class TrainConfig(Section):
     warmup: Annotated[Integer, Field(ge=0)] = 4000
     lr_scale: Annotated[Real, Field(gt=0)] = 1.0
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.0
-    label_smoothing: Share = 0.1
+    label_smoothing: Probability = 0.1
     clip_norm: Annotated[Real, Field(gt=0)] | None = None
     weight_decay: Annotated[Real, Field(ge=0)] = 0.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"

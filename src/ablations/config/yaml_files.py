@@ -12,8 +12,8 @@ from ruamel.yaml.constructor import RoundTripConstructor, SafeConstructor
 from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import ScalarNode
 
+from ablations.config.text import decode_lines
 from ablations.errors import UserError, suggest
-from ablations.text import decode_lines
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 32, 200_000
 
@@ -21,6 +21,23 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel carries copies of configs/ and sweeps/; a checkout has the originals at its root.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
 SUFFIXES = (".yaml", ".yml")
+
+GROUPS = {
+    "heads": "A",
+    "d_k": "B",
+    "layers": "C",
+    "d_model": "C",
+    "d_ff": "C",
+    "dropout": "D",
+    "label_smoothing": "D",
+    "positions": "E",
+    "big": "big",
+}
+"""These shipped sweeps make the paper's Table 3, in its order and with its groups."""
+
+SWEEPS = (*GROUPS, "window", "layer_types")
+"""Our table has two more sweeps, whose rows follow the paper's."""
+
 # The parser would end a line at each of these, so private-use characters stand in for them.
 _BREAKS, _STAND_INS = "\r\x85\u2028\u2029", "\U0010fff0\U0010fff1\U0010fff2\U0010fff3"
 _HIDE, _RESTORE = str.maketrans(_BREAKS, _STAND_INS), str.maketrans(_STAND_INS, _BREAKS)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ablations.tokens import MAX_PIECES
+from ablations.config.tokens import MAX_PIECES
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ablations.data.locks import exclusive
 from ablations.data.progress import showing
 from ablations.errors import UserError
-from ablations.files import cache_folder
+from ablations.store.files import cache_folder
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
 _PAUSES = (0.25, 1, 3)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations import stored
 from ablations.config.schema import DataConfig
 from ablations.data.corpora import read_split
 from ablations.data.pairs import Pair, chunks
@@ -16,6 +15,7 @@ from ablations.data.pinning import read_pinned_subwords
 from ablations.data.progress import counting, say
 from ablations.data.subwords import Subwords, WordByWord
 from ablations.errors import UserError
+from ablations.store.files import Stored, write_json
 
 FORMAT = 2
 SIDES = ("source", "target")
@@ -24,7 +24,7 @@ SAMPLE_LEAST, SAMPLE_MOST = 100_000, 1_000_000
 """A vocabulary is learned from a tenth of the pairs, within these bounds."""
 
 
-class Text(stored.Stored):
+class Text(Stored):
     """A dev or test set."""
 
     format: int = FORMAT
@@ -67,7 +67,7 @@ def encode_corpus(data: DataConfig, folder: Path, subwords: Subwords | None) -> 
         np.save(folder / f"{name}.lengths.npy", np.concatenate(parts))
     np.save(folder / "source.keys.npy", spool.keys[training])
     (folder / "subwords.model").write_bytes(subwords.model)
-    stored.write(folder / "dev.json", Text(pairs=dev, taken=int((~training).sum())))
+    write_json(folder / "dev.json", Text(pairs=dev, taken=int((~training).sum())))
     spool.path.unlink()
 
 

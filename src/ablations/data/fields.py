@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ablations.config.schema import DataConfig
+from ablations.config.text import read_lines, unpacked
 from ablations.data import columns
 from ablations.errors import UserError, require
-from ablations.text import read_lines, unpacked
 
 Records = Iterator[tuple[int, dict[str, Any]]]
 """Each with the number of its line or row."""

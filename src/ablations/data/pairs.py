@@ -8,12 +8,12 @@ from itertools import chain, islice, repeat, zip_longest
 from pathlib import Path
 
 from ablations.config.schema import DataConfig
+from ablations.config.text import read_lines, unpacked
 from ablations.data import columns, sgml
 from ablations.data.fields import read_json_lines, read_parquet
 from ablations.data.languages import code_of
 from ablations.data.tables import read_table
 from ablations.errors import UserError
-from ablations.text import read_lines, unpacked
 
 Pair = tuple[str, str]
 

@@ -12,15 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ablations import stored
-from ablations.config.data import FILE_KEYS, PIN, READING_KEYS, SPLITS, Parts, is_pinned
 from ablations.config.identity import digest
+from ablations.config.paths import FILE_KEYS, PIN, READING_KEYS, SPLITS, Parts, is_pinned
 from ablations.config.schema import DataConfig
 from ablations.data.download import DataUnavailable
 from ablations.data.pairs import Pair, chunks, read_files
 from ablations.data.progress import counting
 from ablations.errors import UserError
-from ablations.files import cache_folder
+from ablations.store.files import Stored, StoredT, cache_folder, read_json, write_json
 
 READER = 2
 """Goes up when a change to the code alters which pairs a file gives."""
@@ -31,14 +30,14 @@ _ALWAYS_READ_BYTES = 2**20
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
 
 
-class Location(stored.Stored):
+class Location(Stored):
     """Files that held a digest's content, and the settings under which they did."""
 
     parts: Parts
     reading: dict[str, Any] = {}  # noqa: RUF012
 
 
-class Known(stored.Stored):
+class Known(Stored):
     """The digest of some files in one state."""
 
     pin: str
@@ -206,13 +205,13 @@ def _note(folder: Path, pin: str) -> Path:
     return folder / f"{pin.removeprefix(PIN)}.json"
 
 
-def _read_note(path: Path, kind: type[stored.S]) -> stored.S | None:
+def _read_note(path: Path, kind: type[StoredT]) -> StoredT | None:
     with suppress(OSError, UserError):
-        return stored.read(path, kind)
+        return read_json(path, kind)
     return None
 
 
-def _keep(path: Path, note: stored.Stored) -> None:
+def _keep(path: Path, note: Stored) -> None:
     with suppress(OSError):  # planning works without a cache
         if _read_note(path, type(note)) != note:
-            stored.write(path, note)
+            write_json(path, note)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ablations import stored
 from ablations.config.identity import digest
 from ablations.config.schema import DataConfig
 from ablations.data.batching import Joined, Sentences
@@ -22,7 +21,7 @@ from ablations.data.pinning import note_nearby, pin
 from ablations.data.selection import select
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
-from ablations.files import cache_folder
+from ablations.store.files import Damaged, cache_folder, read_json, write_json
 
 
 class Prepared(NamedTuple):
@@ -70,7 +69,7 @@ class Encoded:
         self.folder = _folder(data)
         with _reading(self.folder):
             self.subwords = Subwords((self.folder / "subwords.model").read_bytes())
-            self.texts = {"dev": stored.read(self.folder / "dev.json", Text)} | test
+            self.texts = {"dev": read_json(self.folder / "dev.json", Text)} | test
 
     def held_out(self, split: str) -> HeldOut:
         return held_out_of(self.texts[split].pairs, self.subwords, self.data, f'"data.{split}"')
@@ -133,9 +132,9 @@ def _test_set(data: DataConfig) -> Text:
     """Kept apart from the corpus, which another test set does not change."""
     name = digest([data.corpus, data.source] if data.test is True else data.test, 16)
     path = cache_folder() / "prepared" / f"test-{name}-v{FORMAT}.json"
-    with suppress(FileNotFoundError, stored.Damaged):
-        return stored.read(path, Text)
-    stored.write(path, text := Text(pairs=list(read_split(data, "test"))))
+    with suppress(FileNotFoundError, Damaged):
+        return read_json(path, Text)
+    write_json(path, text := Text(pairs=list(read_split(data, "test"))))
     return text
 
 
@@ -143,5 +142,5 @@ def _test_set(data: DataConfig) -> Text:
 def _reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, EOFError, ValueError, RuntimeError, stored.Damaged):
+    except (FileNotFoundError, EOFError, ValueError, RuntimeError, Damaged):
         raise UserError(f"{folder} is damaged; delete it, and it will be made again") from None

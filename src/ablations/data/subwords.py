@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import sentencepiece
 
+from ablations.config.tokens import BOS, EOS, PAD, UNK
 from ablations.data.batching import Sentences
 from ablations.errors import UserError
-from ablations.tokens import BOS, EOS, PAD, UNK
 
 _SPACE = "\u2581"
 """SentencePiece's sign for a space."""

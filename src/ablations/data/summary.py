@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from ablations.config.schema import DataConfig
+from ablations.config.tokens import MAX_PIECES, UNK
 from ablations.data.batching import Sentences
 from ablations.data.corpora import fingerprint
 from ablations.data.encoding import source_keys
 from ablations.data.prepared import Encoded, prepare
 from ablations.data.selection import select
-from ablations.tokens import MAX_PIECES, UNK
 
 _EXAMPLES = 5
 

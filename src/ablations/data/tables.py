@@ -9,10 +9,10 @@ from itertools import chain, islice
 from pathlib import Path
 
 from ablations.config.schema import DataConfig
+from ablations.config.text import MAX_LINE, read_lines
 from ablations.data import columns, headers
 from ablations.data.headers import MOST_TITLES, Row
 from ablations.errors import UserError
-from ablations.text import MAX_LINE, read_lines
 
 _HEAD, _MOST_LINES_A_ROW = 200, 100
 # The csv module refuses a carriage return inside a line. No decoded text holds this stand-in.

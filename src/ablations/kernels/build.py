@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ablations.files import cache_folder
+from ablations.store.files import cache_folder
 
 _SOURCES = Path(__file__).parent
 _STORAGE = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from ablations.config.tokens import PAD
 from ablations.kernels import build, ops
 from ablations.model.residual import for_matmul
-from ablations.tokens import PAD
 
 
 def chunk_size(weight: Tensor) -> int:

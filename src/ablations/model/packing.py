@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from ablations.tokens import PAD
+from ablations.config.tokens import PAD
 
 
 def take(x: Tensor, rows: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ablations.config.schema import DecodeConfig
+from ablations.config.tokens import BOS, EOS
 from ablations.kernels import build, ops
 from ablations.model.decoding import CachedDecoder
 from ablations.model.loss import chunk_size
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
-from ablations.tokens import BOS, EOS
 
 
 def length_penalty(length: Tensor | int, alpha: float) -> Tensor | float:

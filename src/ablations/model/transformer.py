@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from ablations.config.schema import ModelConfig
+from ablations.config.tokens import BOS, MAX_PIECES
 from ablations.model.layers import DecoderLayer, EncoderLayer
 from ablations.model.packing import Packed
 from ablations.model.residual import dropout, for_matmul
-from ablations.tokens import BOS, MAX_PIECES
 
 
 def sinusoids(length: int, d_model: int, device: torch.device) -> Tensor:

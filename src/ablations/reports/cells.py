@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ablations.config.identity import spell
+from ablations.config.identity import format_value
+from ablations.config.yaml_files import GROUPS
 from ablations.reports.judging import NO_DIVERGENCE
-from ablations.reports.paper import GROUPS
 from ablations.reports.table import cell
 
 Line = dict[str, Any]
@@ -21,7 +21,7 @@ def group(line: Line) -> str:
 
 
 def setting(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else spell(value)
+    return f"{value:.6g}" if isinstance(value, float) else format_value(value)
 
 
 def short_key(key: str) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ablations.files import replacing
+from ablations.store.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -68,7 +68,7 @@ def save_plot(plot: Plot, folder: Path, formats: tuple[str, ...] = ("png", "pdf"
         figure = Figure(figsize=plot.size, dpi=_DPI, layout="constrained")
         plot.draw(figure)
         for path in paths:
-            with replacing(path, durable=False) as file:
+            with atomic_write(path, durable=False) as file:
                 file.write(_png(figure) if path.suffix == ".png" else _pdf(figure))
             figure.set_layout_engine(None)  # laying out is half the work, and it is done
     return paths

@@ -10,8 +10,8 @@ from ablations.config.changes import apply_changes, parse_overrides
 from ablations.config.identity import variant_name, variant_of
 from ablations.config.schema import DEFAULTS, Config
 from ablations.errors import UserError, suggest
-from ablations.records import Base, Record, Study
 from ablations.reports.variants import Row, Variant, gather
+from ablations.store.records import Base, Record, Study
 
 _SHORTEST_ID = 4
 

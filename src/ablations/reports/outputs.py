@@ -6,8 +6,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from ablations.files import write_text
-from ablations.records import Study
 from ablations.reports import page, plots, search, table1
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.findings import findings
@@ -18,6 +16,8 @@ from ablations.reports.render import for_split, save
 from ablations.reports.results import Results, tabulate
 from ablations.reports.table import Table
 from ablations.reports.table3 import table3, tests_table
+from ablations.store.files import write_text
+from ablations.store.records import Study
 
 _SHARED_TABLE1 = table1.folder_of(None)
 

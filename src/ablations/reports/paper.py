@@ -10,22 +10,6 @@ from typing import Any, NamedTuple
 from ablations.config.identity import differences
 from ablations.config.schema import Config
 
-GROUPS = {
-    "heads": "A",
-    "d_k": "B",
-    "layers": "C",
-    "d_model": "C",
-    "d_ff": "C",
-    "dropout": "D",
-    "label_smoothing": "D",
-    "positions": "E",
-    "big": "big",
-}
-"""The sweeps behind the table, in its order, and the group that each belongs to."""
-
-SWEEPS = (*GROUPS, "window", "layer_types")
-"""With the two whose rows follow the paper's."""
-
 _BASE = Config().resolved().flat()
 _BY_RATIO = ("model.layers", "model.d_model", "model.d_ff", "model.d_k", "model.d_v", "train.steps")
 _BY_VALUE = ("model.heads", "model.dropout", "train.label_smoothing", "model.positions")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from ablations.config.identity import spell, variant_name
+from ablations.config.identity import format_value, variant_name
 from ablations.reports import cells
 from ablations.reports.results import Results
 from ablations.reports.table import Table
@@ -40,7 +40,7 @@ def base_settings(results: Results) -> dict[str, str]:
         exclude={"seed": True, "data": {"test"}}, exclude_none=True
     )
     return {
-        section: "  ".join(f"{key}={spell(value)}" for key, value in values.items())
+        section: "  ".join(f"{key}={format_value(value)}" for key, value in values.items())
         for section, values in sections.items()
     }
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from ablations.files import write_text
 from ablations.reports.latex import to_latex
 from ablations.reports.table import Table
+from ablations.store.files import write_text
 
 
 def save(table: Table, folder: Path, stem: str) -> list[Path]:

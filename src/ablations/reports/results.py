@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ablations.config.identity import spell, varied_keys
-from ablations.records import Base, Study
+from ablations.config.identity import format_value, varied_keys
 from ablations.reports.blanks import blank_cells, blank_warnings
 from ablations.reports.cells import Line
 from ablations.reports.judging import (
@@ -23,6 +22,7 @@ from ablations.reports.judging import (
 from ablations.reports.paper import paper_row
 from ablations.reports.scored import Scored, score_rows
 from ablations.reports.variants import Gathered, gather
+from ablations.store.records import Base, Study
 
 SETTINGS = {
     **{name: f"model.{name}" for name in ("layers", "d_model", "d_ff", "heads", "d_k", "d_v")},
@@ -153,7 +153,7 @@ def _column(values: list[Any]) -> Any:
     kinds = {type(value) for value in values if value is not None}
     if len(kinds) == 1 and kinds <= {bool, int, float}:
         return pd.array(values) if kinds != {float} else np.array(values, dtype=float)
-    return [None if value is None else spell(value) for value in values]
+    return [None if value is None else format_value(value) for value in values]
 
 
 def _cells(scored: Scored, base: Scored, extra: list[str]) -> dict[str, Any]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from ablations.config.identity import differences
 from ablations.errors import UserError, suggest
-from ablations.evaluations import SPLITS, Evaluations
-from ablations.records import Base, Record, Study
 from ablations.reports.statistics import REFERENCE
 from ablations.reports.variants import Row
+from ablations.store.evaluations import SPLITS, Evaluations
+from ablations.store.records import Base, Record, Study
 
 OVERFIT_STEPS, OVERFIT_RISE = 0.8, 0.01
 """Overfitted: best within this share of the steps, and this much higher at the end."""

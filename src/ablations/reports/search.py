@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from ablations.config.identity import spell, variant_of
-from ablations.records import Failure, Record, Search, Study
-from ablations.reports.search_trials import Standing, distributions, score_of, standing, trials_of
+from ablations.config.identity import format_value, variant_of
 from ablations.reports.table import Table, cell
+from ablations.store.records import Failure, Record, Search, Study
+from ablations.store.trials import TrialResult, distributions, score_of, trial_result, trials_of
 
 SHOWN = 10
 _TOP_SHARE = 0.25
@@ -29,7 +29,7 @@ def build(study: Study) -> dict[str, Table]:
         if isinstance(record, Record) and variant_of(record.config) == variant_of(base.config)
     ]
     for search in searches:
-        found = [standing(search, trial, outcomes.get) for trial in trials_of(study, search)]
+        found = [trial_result(search, trial, outcomes.get) for trial in trials_of(study, search)]
         subject = f'the search "{search.name}" in the study "{study.name}"'
         subject += f", on {base.config.data.label()}"
         tables[f"{search.name}-trials"] = _trials(search, found, base_runs, subject)
@@ -38,7 +38,9 @@ def build(study: Study) -> dict[str, Table]:
     return tables
 
 
-def _trials(search: Search, found: list[Standing], base_runs: list[Record], subject: str) -> Table:
+def _trials(
+    search: Search, found: list[TrialResult], base_runs: list[Record], subject: str
+) -> Table:
     sign, metric = -1 if search.maximize else 1, search.metric
     found = sorted(found, key=lambda each: (each.score is None, sign * (each.score or 0)))
     keys = [key for key, axis in search.axes.items() if len(axis.get("choices", "..")) > 1]
@@ -71,10 +73,10 @@ def _trials(search: Search, found: list[Standing], base_runs: list[Record], subj
     return Table(f"The best trials of {subject}", header, rows, frame, notes, words=linked)
 
 
-def _row(search: Search, each: Standing) -> dict[str, Any]:
+def _row(search: Search, each: TrialResult) -> dict[str, Any]:
     trial, records = each.trial, each.records
     row: dict[str, Any] = {
-        key: spell(v) if isinstance(v, dict | list) else v for key, v in trial.point.items()
+        key: format_value(v) if isinstance(v, dict | list) else v for key, v in trial.point.items()
     }
     row |= {"trial": trial.number, "state": each.state, "seeds": len(records), "score": each.score}
     row |= {"runs": " ".join(trial.runs), "cause": trial.cause or None, "score_sd": None}
@@ -88,10 +90,10 @@ def _row(search: Search, each: Standing) -> dict[str, Any]:
 def _short(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{key}={_short(each)}" for key, each in value.items()) or "base"
-    return f"{value:.4g}" if isinstance(value, float) else spell(value)
+    return f"{value:.4g}" if isinstance(value, float) else format_value(value)
 
 
-def _importances(search: Search, found: list[Standing], subject: str) -> Table | None:
+def _importances(search: Search, found: list[TrialResult], subject: str) -> Table | None:
     scored = [*{tuple(s.trial.runs): s for s in found if s.score is not None}.values()]
     varied = [key for key in search.axes if len({each.trial.drawn[key] for each in scored}) > 1]
     if not varied or len({each.score for each in scored}) < 2:

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from ablations.data.prepared import dev_set_of
 from ablations.errors import UserError
-from ablations.records import Study
 from ablations.reports.scored import Run
+from ablations.store.records import Study
 
 
 def run_lines(study: Study, run: Run, split: str, suffix: str) -> list[str] | None:

@@ -6,8 +6,6 @@ from dataclasses import replace
 
 from ablations.config.identity import differences
 from ablations.errors import UserError, suggest
-from ablations.evaluations import SPLITS
-from ablations.records import Study
 from ablations.reports import cells, narrow
 from ablations.reports.cells import Line
 from ablations.reports.judging import BLEU_MARGIN, NO_DIVERGENCE, PPL_MARGIN, SEEDS_FOR_A_VERDICT
@@ -15,6 +13,8 @@ from ablations.reports.narrow import Columns
 from ablations.reports.results import Results, tabulate
 from ablations.reports.scored import mixed_facts
 from ablations.reports.table import Table, cell
+from ablations.store.evaluations import SPLITS
+from ablations.store.records import Study
 
 _PAPERS_COLUMNS = {
     **{"model.layers": "N", "model.d_model": "d_model", "model.d_ff": "d_ff", "model.heads": "h"},

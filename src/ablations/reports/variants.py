@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name, variant_of
 from ablations.config.schema import Config
-from ablations.records import Base, Failure, Outcome, Record, Study
-from ablations.reports.paper import SWEEPS
+from ablations.config.yaml_files import SWEEPS
+from ablations.store.records import Base, Failure, Outcome, Record, Study
 
 _ORDER = {name: index for index, name in enumerate(SWEEPS)}
 

@@ -13,15 +13,15 @@ from rich.console import Console
 from ablations.config.identity import digest
 from ablations.config.yaml_files import parse_yaml
 from ablations.errors import UserError
-from ablations.records import Failure, Record, Trial
-from ablations.reports.search_trials import trials_of
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record, Trial
+from ablations.store.trials import trials_of
 from ablations.sweeps.coordinator import carry_out
 from ablations.sweeps.files import Sweep, parse_sweep
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan, grid_of, new_trial, search_of, seed_axis
 from ablations.tracking import remote
 from ablations.tracking.runs import Tracker
-from ablations.training.job import Job
 
 log = logging.getLogger(__name__)
 

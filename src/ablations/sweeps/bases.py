@@ -8,14 +8,14 @@ from typing import Any
 
 from ablations.config import identity
 from ablations.config.changes import Change, apply_changes, read_changes
-from ablations.config.data import READING_KEYS
 from ablations.config.loading import read_config
+from ablations.config.paths import READING_KEYS
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import find_yaml, known_names
 from ablations.data.corpora import fingerprint
 from ablations.data.pinning import pin
 from ablations.errors import UserError
-from ablations.records import Base, Study
+from ablations.store.records import Base, Study
 
 # Scores can be compared only on the same dev set, counted in the same way.
 _SHARED = ("corpus", "train", "dev", "test", "source", "target", "dev_size", "tokenizer", "concat")
@@ -84,8 +84,10 @@ def check_base(study: Study, base: Config) -> None:
     if stored.data.dev != base.data.dev:
         free.add("data.dev_size")
     if changed := {k: v for k, v in identity.differences(stored, base).items() if k not in free}:
-        old, spell = stored.flat(), identity.spell
-        keys = ", ".join(f"{k} was {spell(old[k])}, now {spell(v)}" for k, v in changed.items())
+        old, format_value = stored.flat(), identity.format_value
+        keys = ", ".join(
+            f"{k} was {format_value(old[k])}, now {format_value(v)}" for k, v in changed.items()
+        )
         raise UserError(
             f'{study.results / "study.json"}: the study "{study.name}" has another base ({keys}); '
             "undo that, or start a new study with --study NAME"

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from rich.console import Console
 
 from ablations.errors import RunFailed
-from ablations.records import Failure, Record
-from ablations.reports.search_trials import score_of
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record
+from ablations.store.trials import score_of
 from ablations.sweeps import preflight
 from ablations.sweeps.executor import Executor
 from ablations.sweeps.grid_driver import GridDriver
@@ -23,7 +24,6 @@ from ablations.sweeps.slurm import SlurmExecutor
 from ablations.sweeps.states import all_configs, is_settled, unfinished
 from ablations.sweeps.storage import Storage
 from ablations.training.crew import TAKEN
-from ablations.training.job import Job
 
 _MOST_HELD_UP = 16
 """No points are drawn while more runs than this wait for weights that others are training."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import joblib
 
 from ablations.config.schema import Config
-from ablations.records import Record
-from ablations.reports.search_trials import trials_of
+from ablations.store.records import Record
+from ablations.store.trials import trials_of
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.sampling import examples

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ablations.training.job import Job
+from ablations.store.jobs import Job
 
 
 class Executor(Protocol):

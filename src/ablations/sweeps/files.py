@@ -12,9 +12,8 @@ from typing import Any, Literal
 
 from ablations.config.changes import Change
 from ablations.config.schema import SECTIONS
-from ablations.config.yaml_files import find_yaml, place_of, read_mapping
+from ablations.config.yaml_files import GROUPS, SWEEPS, find_yaml, place_of, read_mapping
 from ablations.errors import UserError, suggest
-from ablations.reports.paper import GROUPS, SWEEPS
 from ablations.sweeps.goals import DEFAULT_GOAL, Goal, Ladder, read_goal, read_ladder
 from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
 

@@ -11,11 +11,11 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from ablations.config.identity import digest, spell
-from ablations.records import Failure, Record
+from ablations.config.identity import digest, format_value
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.storage import Storage
-from ablations.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,9 @@ class GridDriver:
 class _Grid:
     def __init__(self, storage: Storage, name: str, jobs: Sequence[Job]) -> None:
         settings = [job.config.flat() for job in jobs]
-        choices = {key: sorted({spell(flat[key]) for flat in settings}) for key in settings[0]}
+        choices = {
+            key: sorted({format_value(flat[key]) for flat in settings}) for key in settings[0]
+        }
         self._choices = {k: values for k, values in choices.items() if values[1:] and k != "seed"}
         self._space: dict[str, BaseDistribution] = {
             key: CategoricalDistribution(values) for key, values in self._choices.items()
@@ -94,7 +96,8 @@ class _Grid:
     def _fields(self, job: Job) -> dict[str, Any]:
         flat = job.config.flat()
         return {
-            "params": {key: spell(flat[key]) for key in self._choices} | {"seed": job.config.seed},
+            "params": {key: format_value(flat[key]) for key in self._choices}
+            | {"seed": job.config.seed},
             "distributions": self._space,
             "user_attrs": {"run_id": job.id, "variant": job.variant, "home": self._home},
         }

@@ -9,8 +9,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+from ablations.store.jobs import Job
 from ablations.training.crew import ENVIRONMENT, describe, kill_tree
-from ablations.training.job import Job
 from ablations.training.placement import Slot
 from ablations.training.worker import STOP_SECONDS
 

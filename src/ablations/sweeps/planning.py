@@ -11,13 +11,13 @@ from filelock import FileLock
 from ablations.config import identity
 from ablations.config.changes import Change
 from ablations.config.schema import Config
+from ablations.config.yaml_files import GROUPS
 from ablations.errors import UserError
-from ablations.records import Base, Grid, Search, Study, Trial
-from ablations.reports.paper import GROUPS
+from ablations.store.jobs import Job
+from ablations.store.records import Base, Grid, Search, Study, Trial
 from ablations.sweeps.bases import base_of, check_base, variant
 from ablations.sweeps.files import Sweep
 from ablations.sweeps.sampling import examples
-from ablations.training.job import Job
 
 DEFAULT_SEEDS = 3
 

@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 
 from ablations.config.plugins import source_digest
+from ablations.config.tokens import MAX_PIECES
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.states import configs_to_train, unfinished
-from ablations.tokens import MAX_PIECES
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from ablations.records import Failure, Record
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record
 from ablations.sweeps.executor import Executor
 from ablations.sweeps.planning import Plan
-from ablations.training.job import Job
 from ablations.training.placement import rough_work
 
 _SECONDS_BETWEEN_LINES = 30

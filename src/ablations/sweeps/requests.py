@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ablations.config.changes import Change, apply_changes
-from ablations.config.data import FILE_KEYS, is_pinned
 from ablations.config.loading import read_config
+from ablations.config.paths import FILE_KEYS, is_pinned
 from ablations.config.schema import Config, DataConfig
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare

@@ -9,19 +9,19 @@ from typing import Any
 from ablations.config.identity import digest
 from ablations.config.schema import Config
 from ablations.errors import UserError
-from ablations.reports.search_trials import Standing, distributions
+from ablations.store.trials import TrialResult, distributions
 from ablations.sweeps.bases import variant
 from ablations.sweeps.files import Sweep
 
 _TRIES, _EXAMPLES = 1000, 32
 
 
-def next_number(past: Sequence[Standing]) -> int:
+def next_number(past: Sequence[TrialResult]) -> int:
     """The lowest that is free, so that a trial which was lost is drawn again."""
     return min(set(range(len(past) + 1)) - {each.trial.number for each in past})
 
 
-def draw(sweep: Sweep, past: Sequence[Standing]) -> dict[str, Any] | None:
+def draw(sweep: Sweep, past: Sequence[TrialResult]) -> dict[str, Any] | None:
     """A place on each parameter's axis. None once a grid is used up."""
     if sweep.method == "grid":
         used = {digest(each.trial.drawn) for each in past}
@@ -64,7 +64,7 @@ def _evenly(axes: Mapping[str, Mapping[str, Any]], chance: random.Random) -> dic
 
 
 def _by_tpe(
-    sweep: Sweep, axes: dict[str, Any], past: Sequence[Standing], ranked: list[float], seed: int
+    sweep: Sweep, axes: dict[str, Any], past: Sequence[TrialResult], ranked: list[float], seed: int
 ) -> dict[str, Any]:
     """Optuna would overlook failed trials, and draw them again; so it is shown imputed scores."""
     import optuna

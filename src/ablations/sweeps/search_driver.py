@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from ablations.errors import UserError
-from ablations.records import Failure, Record, Search, Trial
-from ablations.reports.search_trials import Standing, standing, trials_of
-from ablations.stored import read_if_sound
+from ablations.store.files import read_if_valid
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record, Search, Trial
+from ablations.store.trials import TrialResult, trial_result, trials_of
 from ablations.sweeps import sampling
 from ablations.sweeps.files import Sweep
 from ablations.sweeps.options import Options
@@ -17,7 +18,6 @@ from ablations.sweeps.planning import Plan, new_trial, trial_jobs
 from ablations.sweeps.search_log import SearchLog
 from ablations.sweeps.states import is_settled
 from ablations.sweeps.storage import Storage
-from ablations.training.job import Job
 
 OPEN_AT_ONCE = 8
 _MOST_IDLE_DRAWS = 200
@@ -38,7 +38,7 @@ class SearchDriver:
             self._most_open = max(2, (sweep.run_cap or 4 * OPEN_AT_ONCE) // 4)
         elif options.executor == "slurm" and not options.jobs:
             self._most_open = OPEN_AT_ONCE
-        self._known: dict[str, Standing] = {}
+        self._known: dict[str, TrialResult] = {}
         self._open: dict[str, list[Job]] = {}
         self._reported: dict[str, int] = {}
         self._may_draw = True
@@ -68,7 +68,7 @@ class SearchDriver:
         """Add a point, unless the search is over or should wait for scores."""
         with self._guarded():
             while self._may_draw and self._log and len(self._open) < self._most_open:
-                elsewhere = [Standing(trial, "open", [], None) for trial in self._catch_up()]
+                elsewhere = [TrialResult(trial, "open", [], None) for trial in self._catch_up()]
                 past = sorted([*self._known.values(), *elsewhere], key=lambda s: s.trial.number)
                 drawn = None if self._is_over(past) else sampling.draw(self._sweep, past)
                 if drawn is None:
@@ -82,7 +82,7 @@ class SearchDriver:
         pruned = []
         for key, jobs in list(self._open.items()):
             trial = self._known[key].trial
-            trial = read_if_sound(self._plan.study.trial_path(trial), Trial) or trial
+            trial = read_if_valid(self._plan.study.trial_path(trial), Trial) or trial
             if jobs[0].id in running and (cause := self._lags(trial, jobs[0])):
                 trial = trial.model_copy(update={"dropped": "pruned", "cause": cause})
                 self._plan.study.save_trial(trial)
@@ -102,7 +102,7 @@ class SearchDriver:
             return []
         return left[:1] if self._sweep.ladder and jobs[0] in left else left
 
-    def _is_over(self, past: list[Standing]) -> bool:
+    def _is_over(self, past: list[TrialResult]) -> bool:
         cap, goal = self._sweep.run_cap, self._sweep.goal
         earlier = {tuple(each.trial.runs) for each in past[:-_MOST_IDLE_DRAWS]}
         if cap is None and earlier and earlier == {tuple(each.trial.runs) for each in past}:
@@ -137,7 +137,7 @@ class SearchDriver:
         with self._guarded():
             if self._log:
                 self._log.refresh()
-                self._log.enter(Standing(trial, "open", [], None), curve)
+                self._log.enter(TrialResult(trial, "open", [], None), curve)
                 sign = -1 if watched.maximize else 1
                 curves = [curve, *self._log.other_curves(trial.key)]
                 own, *others = ([sign * value for value in each] for each in curves)
@@ -174,11 +174,11 @@ class SearchDriver:
             if trial.key not in self._known or self._known[trial.key].state == "open":
                 self._known[trial.key] = self._standing(trial)
 
-    def _standing(self, trial: Trial) -> Standing:
+    def _standing(self, trial: Trial) -> TrialResult:
         def outcome(run_id: str) -> Record | Failure | None:
             return self._plan.study.record(run_id) or self._plan.study.failure(run_id)
 
-        return standing(self._search, trial, outcome)
+        return trial_result(self._search, trial, outcome)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

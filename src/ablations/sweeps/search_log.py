@@ -6,9 +6,9 @@ from typing import Any
 
 from optuna.trial import FrozenTrial, TrialState
 
-from ablations import parcels
-from ablations.records import Search, Study, Trial
-from ablations.reports.search_trials import Standing, distributions
+from ablations.store import archives
+from ablations.store.records import Search, Study, Trial
+from ablations.store.trials import TrialResult, distributions
 from ablations.sweeps.storage import Storage
 
 _STATES = {
@@ -59,18 +59,18 @@ class SearchLog:
                 elsewhere.append(trial)
             elif "parcel" in notes and notes["home"] != self._home:
                 origin = f"trial {logged.number} in the storage"
-                parcels.unpack(base64.b64decode(notes["parcel"]), self._study, origin)
+                archives.unpack(base64.b64decode(notes["parcel"]), self._study, origin)
                 self._study.save_trial(trial)
         return sorted(elsewhere, key=lambda trial: (trial.number, trial.key))
 
-    def lacks(self, standing: Standing) -> bool:
+    def lacks(self, standing: TrialResult) -> bool:
         """Whether there is news of the trial to enter."""
         if (logged := self._by_key.get(standing.trial.key)) is None:
             return True
         may_change = logged.state == TrialState.RUNNING or standing.state in ("complete", "open")
         return may_change and logged.state != _STATES[standing.state]
 
-    def enter(self, standing: Standing, curve: Sequence[float]) -> None:
+    def enter(self, standing: TrialResult, curve: Sequence[float]) -> None:
         """Bring one trial up to date. One that failed and is tried again is entered anew."""
         trial, logged = standing.trial, self._by_key.get(standing.trial.key)
         if logged and logged.state == TrialState.RUNNING:
@@ -82,7 +82,7 @@ class SearchLog:
         if standing.state != "open":
             notes = {"trial": trial.model_dump_json()}
             if self._is_shared:
-                notes["parcel"] = base64.b64encode(parcels.pack(self._study, trial.runs)).decode()
+                notes["parcel"] = base64.b64encode(archives.pack(self._study, trial.runs)).decode()
             self._trials.close(number, _STATES[standing.state], standing.score, **notes)
 
     def other_curves(self, key: str) -> list[list[float]]:

@@ -16,14 +16,14 @@ from typing import Any
 
 from ablations.config.identity import digest
 from ablations.errors import UserError, require
-from ablations.records import Record
+from ablations.store.jobs import Job
+from ablations.store.records import Record
 from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.sbatch import ask, rehearse, resources
 from ablations.sweeps.search_driver import OPEN_AT_ONCE
 from ablations.training import batch_job
 from ablations.training.crew import ENVIRONMENT, TAKEN
-from ablations.training.job import Job
 
 _SECONDS_FOR_FILES = 90
 """A network file system may show a finished job's record only so much later."""

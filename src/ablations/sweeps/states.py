@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from ablations.config.schema import Config, ModelConfig
 from ablations.errors import RunFailed, UserError
-from ablations.records import Failure, Record
-from ablations.reports.search_trials import trials_of
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record
+from ablations.store.trials import trials_of
 from ablations.sweeps.planning import Plan, trial_jobs
 from ablations.sweeps.sampling import examples
-from ablations.training.job import Job
 
 State = Literal["done", "running", "failed", "pruned", "waiting"]
 

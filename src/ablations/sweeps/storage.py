@@ -18,8 +18,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ablations.config.identity import run_id
 from ablations.errors import UserError, require
-from ablations.files import write_text
-from ablations.records import Study
+from ablations.store.files import write_text
+from ablations.store.records import Study
 from ablations.sweeps.planning import Plan
 
 _TRIES = 4

@@ -5,11 +5,11 @@ from contextlib import suppress
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config
 from ablations.errors import UserError
-from ablations.records import Outcome, Study
-from ablations.reports.search_trials import trials_of
+from ablations.store.jobs import Job
+from ablations.store.records import Outcome, Study
+from ablations.store.trials import trials_of
 from ablations.sweeps.parameters import changes_of
 from ablations.sweeps.planning import job_of
-from ablations.training.job import Job
 
 
 def stored_jobs(study: Study) -> list[Job]:

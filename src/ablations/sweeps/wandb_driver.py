@@ -17,9 +17,9 @@ import psutil
 from rich.console import Console
 
 from ablations.errors import UserError
-from ablations.files import write_text
-from ablations.records import Failure
-from ablations.reports.search_trials import standing, trials_of
+from ablations.store.files import write_text
+from ablations.store.records import Failure
+from ablations.store.trials import trial_result, trials_of
 from ablations.sweeps import agent, coordinator, preflight
 from ablations.sweeps.files import Sweep
 from ablations.sweeps.options import Options
@@ -87,7 +87,7 @@ def _is_over(plan: Plan, sweep: Sweep) -> bool:
     """Whether it is a search that has no more to draw."""
     for search in (search for search in plan.searches if search.name == sweep.name):
         trials = trials_of(plan.study, search)
-        scores = (standing(search, trial, plan.study.record).score for trial in trials)
+        scores = (trial_result(search, trial, plan.study.record).score for trial in trials)
         most = len(sweep.draws) if sweep.method == "grid" else sweep.run_cap or math.inf
         return len(trials) >= most or any(
             s is not None and sweep.goal.is_reached(s) for s in scores

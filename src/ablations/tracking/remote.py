@@ -12,10 +12,10 @@ from typing import Any
 import wandb
 import yaml
 
-from ablations import parcels
 from ablations.errors import UserError
-from ablations.records import Study
-from ablations.stored import Damaged
+from ablations.store import archives
+from ablations.store.files import Damaged
+from ablations.store.records import Study
 from ablations.tracking import service
 from ablations.tracking.runs import PARCEL
 
@@ -93,7 +93,7 @@ def _fetch(run: Any, study: Study) -> int:
             file.download(folder).close()
             parcel = Path(folder, PARCEL).read_bytes()
         try:
-            return parcels.unpack(parcel, study, f"{PARCEL} of the W&B run {run.id}")
+            return archives.unpack(parcel, study, f"{PARCEL} of the W&B run {run.id}")
         except Damaged as error:
             log.warning("%s", error)
     return 0

@@ -9,10 +9,10 @@ from typing import Any
 
 import wandb
 
-from ablations import parcels
 from ablations.config.schema import Config
-from ablations.files import write_text
-from ablations.records import Failure, Record, Study, without_test
+from ablations.store import archives
+from ablations.store.files import write_text
+from ablations.store.records import Failure, Record, Study, without_test
 from ablations.tracking.service import finish_run, never_failing, start_run, within
 
 PARCEL = "results.zip"
@@ -77,7 +77,7 @@ class Tracker:
                 self._run.summary["failure"] = f"{outcome.kind}: {outcome.cause}"
             if outcome:
                 path = Path(self._run.dir, PARCEL)
-                path.write_bytes(parcels.pack(Study(self._study), [outcome.id], self._sweeps))
+                path.write_bytes(archives.pack(Study(self._study), [outcome.id], self._sweeps))
                 self._run.save(path, base_path=path.parent, policy="now")
         finish_run(self._run, 0 if isinstance(outcome, Record) else 1)
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from ablations import stored
 from ablations.config.identity import digest
+from ablations.store.files import Damaged, Stored, read_json
 
 _PATIENCE_SECONDS = 30
 """A backstop: each step that needs the server gives up well before."""
@@ -37,7 +37,7 @@ class Content(BaseModel):
     """The dotted keys that vary, and whether each is a number."""
 
 
-class Logged(stored.Stored):
+class Logged(Stored):
     """`runs/<study>/wandb/summary.json`: what W&B has been given."""
 
     summaries: tuple[str, ...] = ()
@@ -99,8 +99,8 @@ def state_path(runs: Path) -> Path:
 
 
 def read_state(runs: Path) -> Logged:
-    with suppress(FileNotFoundError, stored.Damaged):
-        return stored.read(state_path(runs), Logged)
+    with suppress(FileNotFoundError, Damaged):
+        return read_json(state_path(runs), Logged)
     return Logged()
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import wandb
 
-from ablations import stored
 from ablations.errors import UserError, require
+from ablations.store.files import write_json
 from ablations.tracking import service
 from ablations.tracking.summary import Content, Request, read_state, state_path
 
@@ -26,7 +26,7 @@ def main() -> None:
 
     def note(**facts: Any) -> None:
         facts["warnings"] = tuple(record.getMessage() for record in said.buffer)
-        stored.write(state_path(request.runs), read_state(request.runs).model_copy(update=facts))
+        write_json(state_path(request.runs), read_state(request.runs).model_copy(update=facts))
 
     note()
     logged_in, run = service.is_logged_in(), None

@@ -5,9 +5,9 @@ import signal
 import subprocess
 from contextlib import closing, suppress
 
-from ablations.records import Study
+from ablations.store.jobs import Job
+from ablations.store.records import Study
 from ablations.training.crew import TAKEN, Crew, import_libraries
-from ablations.training.job import Job
 from ablations.training.placement import Rank, Slot
 
 NOTICE_SECONDS = 120

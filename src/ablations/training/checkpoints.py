@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ablations.config.schema import Config
-from ablations.files import is_sound_zip, replacing
 from ablations.model.transformer import Transformer
-from ablations.stored import check_format
+from ablations.store.files import atomic_write, check_format, is_valid_zip
 
 WEIGHTS_FORMAT, RESUME_FORMAT = 1, 2
 
@@ -54,7 +53,7 @@ def load_state(path: Path) -> dict[str, Any] | None:
 def _save(path: Path, content: dict[str, Any], version: int) -> None:
     buffer = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError
     torch.save(content | {"format": version}, buffer)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(buffer.getbuffer())
 
 
@@ -62,7 +61,7 @@ def _load(path: Path, newest: int) -> dict[str, Any] | None:
     """None if the file is missing or damaged."""
     if not path.exists():
         return None
-    if not is_sound_zip(path):  # torch itself does not check the checksums
+    if not is_valid_zip(path):  # torch itself does not check the checksums
         log.warning("%s is damaged and is left out", path)
         return None
     content = torch.load(path, map_location="cpu", weights_only=True)

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from filelock import Timeout
 
-from ablations.training.job import Job
+from ablations.store.jobs import Job
 from ablations.training.placement import Rank, Slot
 
 TAKEN = "taken"

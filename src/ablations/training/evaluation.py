@@ -14,11 +14,11 @@ from ablations.config.schema import DecodeConfig
 from ablations.data.batching import Sentences, scoring_batches
 from ablations.data.held_out import HeldOut
 from ablations.data.subwords import Subwords
-from ablations.files import write_text
 from ablations.model.loss import token_nll
 from ablations.model.packing import Packed
 from ablations.model.search import beam_search
 from ablations.model.transformer import Transformer
+from ablations.store.files import write_text
 from ablations.training.datamodule import Batch
 from ablations.training.hardware import is_out_of_memory
 

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ablations.config.identity import digest, spell, variant_changes, weights_id
+from ablations.config.identity import digest, format_value, variant_changes, weights_id
+from ablations.config.tokens import EOS
 from ablations.data.held_out import HeldOut, encode_lines
 from ablations.data.prepared import vocabulary_of
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
-from ablations.evaluations import Evaluation, Evaluations
 from ablations.model.attention_maps import attention_maps
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
-from ablations.records import Record, Study
-from ablations.tokens import EOS
+from ablations.store.evaluations import Evaluation, Evaluations
+from ablations.store.records import Record, Study
 from ablations.training.checkpoints import load_weights
 from ablations.training.evaluation import save_texts, score, translate
 
@@ -40,7 +40,7 @@ class Finished:
         """What to say when the weights are not there."""
         config, results = self.record.config, self.study.results
         changes = variant_changes(self._base, config) | {"seed": config.seed}
-        words = " ".join(f"{key}={spell(value)}" for key, value in changes.items())
+        words = " ".join(f"{key}={format_value(value)}" for key, value in changes.items())
         return UserError(
             f"{self.weights} is absent or damaged; copy it from the machine that trained it, or "
             f"delete {results / 'records' / self.record.id}.json and train that run ({words}) "

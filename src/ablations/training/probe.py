@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from ablations.config.schema import Config
+from ablations.config.tokens import EOS
 from ablations.data.batching import Sentences
-from ablations.tokens import EOS
 from ablations.training.datamodule import Batch
 from ablations.training.hardware import Hardware
 from ablations.training.module import Translator

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ablations.config.model import ModelConfig
 from ablations.config.plugins import source_digest
+from ablations.config.schema import ModelConfig
 from ablations.kernels import build
 from ablations.training.hardware import Hardware
 

@@ -9,15 +9,15 @@ import numpy as np
 
 from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
-from ablations.files import is_sound_zip
-from ablations.records import Failure, Record, Study
+from ablations.store.files import is_valid_zip
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record, Study
 from ablations.tracking.runs import Tracker
 from ablations.training.callbacks import Diverged, Point
 from ablations.training.checkpoints import Trained, load_weights, save_weights
 from ablations.training.evaluation import save_texts, score
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
-from ablations.training.job import Job
 from ablations.training.placement import Rank, Slot
 from ablations.training.resuming import Stopped
 
@@ -61,7 +61,7 @@ def run(job: Job, slot: Slot, rank: Rank) -> None:
 
 def assist(job: Job, slot: Slot, rank: Rank) -> None:
     """Any other rank. It only adds its gradients."""
-    if is_sound_zip(job.weights):
+    if is_valid_zip(job.weights):
         return  # rank 0 has only to score them
     try:
         data, hardware = prepare(job.config.data), _hardware(job, slot, rank)

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from contextlib import closing, suppress
 
+from ablations.store.jobs import Job
 from ablations.training.crew import Crew, import_libraries
-from ablations.training.job import Job
 from ablations.training.placement import Rank, Slot
 
 STOP_SECONDS = 6

@@ -29,9 +29,9 @@ def complexity(
     """Measure Table 1: operations, sequential steps, path lengths, time and memory."""
     import tempfile
 
-    from ablations import measurements
     from ablations.errors import UserError
     from ablations.reports import table1
+    from ablations.store import measurements
 
     folder = table1.folder_of(study)
     if memory is not None and not 0.01 <= memory <= 1e6:

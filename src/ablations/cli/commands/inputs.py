@@ -30,8 +30,16 @@ def data(
 @app.command()
 def init(folder: Annotated[Path, Argument(help="Where to put them.")] = Path()) -> None:
     """Write editable copies of the shipped configs and sweeps. Files that exist are left alone."""
-    from ablations.config.starter import copy_shipped
+    from ablations.config.yaml_files import SHIPPED, SUFFIXES
+    from ablations.store.files import write_text
 
-    remarks = {"written": "written", "same": "already there", "kept": "differs, and is left alone"}
-    for path, outcome in copy_shipped(folder):
-        print(f"{path}: {remarks[outcome]}")
+    for original in sorted([*SHIPPED.glob("configs/*.yaml"), *SHIPPED.glob("sweeps/*.yaml")]):
+        copy, text = folder / original.relative_to(SHIPPED), original.read_text(encoding="utf-8")
+        # A new a.yaml would be found before the user's a.yml.
+        names = (copy.with_suffix(suffix) for suffix in SUFFIXES)
+        if own := next((name for name in names if name.exists() or name.is_symlink()), None):
+            is_same = own.is_file() and own.read_bytes() == text.encode()
+            print(f"{own}: {'already there' if is_same else 'differs, and is left alone'}")
+        else:
+            write_text(copy, text)
+            print(f"{copy}: written")

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from ablations.config.schema import ModelConfig
+from ablations.config.tokens import MAX_PIECES
 from ablations.model.attend import Reach, attend, attend_explicit
 from ablations.model.mixers.attention import Attention
 from ablations.model.packing import Layout
-from ablations.tokens import MAX_PIECES
 
 
 class Linformer(Attention):

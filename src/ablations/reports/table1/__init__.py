@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from ablations import measurements
 from ablations.errors import UserError
-from ablations.records import RESULTS, Study
 from ablations.reports.figures import Plot
 from ablations.reports.table import Table
 from ablations.reports.table1 import plots, tables
 from ablations.reports.table1.scores import scores_in
+from ablations.store import measurements
+from ablations.store.records import RESULTS, Study
 
 _DEFAULT = "complexity"
 """The folder under `results/` for measurements that belong to no study."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ablations.measurements import Cost, Count, Measurements, PathLength, Timing
 from ablations.reports.table1.stated import STATED, TOLERANCE, Stated
+from ablations.store.measurements import Cost, Count, Measurements, PathLength, Timing
 
 TIMED_POINTS = 4
 """Timed exponents are fitted to this many of the longest lengths; overhead rules short ones."""

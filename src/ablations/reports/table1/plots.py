@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ablations.measurements import Measurements
 from ablations.reports.figures import COLOURS, GREY, MARKERS, Plot, panels
 from ablations.reports.table1 import fits
 from ablations.reports.table1.stated import STATED, label
+from ablations.store.measurements import Measurements
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ablations.records import Study
 from ablations.reports.table import cell
 from ablations.reports.table1.stated import STATED
 from ablations.reports.table3 import build_table
+from ablations.store.records import Study
 
 
 class Score(NamedTuple):

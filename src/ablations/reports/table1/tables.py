@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from ablations.measurements import Measurements, Timing
 from ablations.reports import cells
 from ablations.reports.table import Table, cell
 from ablations.reports.table1 import fits
 from ablations.reports.table1.scores import Scores
 from ablations.reports.table1.stated import STATED, TOLERANCE, label
+from ablations.store.measurements import Measurements, Timing
 
 _CHECKS = {
     "flops": "operations",

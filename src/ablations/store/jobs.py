@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict
 
 from ablations.config.identity import RECIPE
 from ablations.config.schema import Config
-from ablations.files import write_text
-from ablations.records import Failure, Record, Study
+from ablations.store.files import write_text
+from ablations.store.records import Failure, Record, Study
 
 
 class Job(BaseModel):

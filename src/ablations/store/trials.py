@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ablations.records import Failure, Record, Search, Study, Trial
+from ablations.store.records import Failure, Record, Search, Study, Trial
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 State = Literal["complete", "open", "failed", "pruned", "invalid"]
 
 
-class Standing(NamedTuple):
+class TrialResult(NamedTuple):
     trial: Trial
     state: State
     records: list[Record]
@@ -24,19 +24,19 @@ def score_of(record: Record, metric: str) -> float:
     return record.metrics[metric] if metric in record.metrics else record.curve[-1][metric]
 
 
-def standing(
+def trial_result(
     search: Search, trial: Trial, outcome_of: Callable[[str], Record | Failure | None]
-) -> Standing:
+) -> TrialResult:
     outcomes = [outcome_of(run_id) for run_id in trial.runs]
     records = [outcome for outcome in outcomes if isinstance(outcome, Record)]
     if trial.dropped:
-        return Standing(trial, trial.dropped, records, None)
+        return TrialResult(trial, trial.dropped, records, None)
     if len(records) == len(outcomes):
-        return Standing(
+        return TrialResult(
             trial, "complete", records, fmean(score_of(r, search.metric) for r in records)
         )
     failed = any(isinstance(each, Failure) and each.kind != "pruned" for each in outcomes)
-    return Standing(trial, "failed" if failed else "open", records, None)
+    return TrialResult(trial, "failed" if failed else "open", records, None)
 
 
 def trials_of(study: Study, search: Search) -> list[Trial]:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from ablations import stored
+from ablations.store.files import Damaged, Stored, read_json, write_json
 
 FILE = "complexity.json"
 
@@ -69,7 +69,7 @@ class Machine(BaseModel):
     torch: str
 
 
-class Measurements(stored.Stored):
+class Measurements(Stored):
     machine: Machine
     finished: str
     heads: int
@@ -79,15 +79,15 @@ class Measurements(stored.Stored):
 
 
 def save(folder: Path, measurements: Measurements) -> None:
-    stored.write(folder / FILE, measurements)
+    write_json(folder / FILE, measurements)
 
 
 def load(folder: Path) -> Measurements | None:
     try:
-        return stored.read(folder / FILE, Measurements)
+        return read_json(folder / FILE, Measurements)
     except FileNotFoundError:
         return None
-    except stored.Damaged:
-        raise stored.Damaged(
+    except Damaged:
+        raise Damaged(
             f"{folder / FILE} is damaged; restore it, or run `ablations complexity` again"
         ) from None

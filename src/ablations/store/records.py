@@ -9,15 +9,17 @@ from pydantic import Field
 
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
-from ablations.files import is_plain_name, is_sound_zip, replacing
-from ablations.stored import (
+from ablations.store.files import (
     Stored,
-    read,
+    atomic_write,
+    is_plain_name,
+    is_valid_zip,
     read_arrays,
     read_folder,
-    read_if_sound,
-    write,
+    read_if_valid,
+    read_json,
     write_arrays,
+    write_json,
 )
 
 RESULTS, RUNS = Path("results"), Path("runs")
@@ -162,7 +164,7 @@ class Study:
         return any(self.runs.glob(f"*/{_WEIGHTS}"))
 
     def base(self) -> Base:
-        return read(self.results / "study.json", Base)
+        return read_json(self.results / "study.json", Base)
 
     def grids(self) -> list[Grid]:
         return read_folder(self.results / "sweeps", Grid)
@@ -186,34 +188,34 @@ class Study:
         return {failure.id: failure for failure in read_folder(self.results / "failures", Failure)}
 
     def record(self, run_id: str) -> Record | None:
-        record = read_if_sound(self.results / "records" / f"{run_id}.json", Record)
+        record = read_if_valid(self.results / "records" / f"{run_id}.json", Record)
         return record if record and self._has_sentences(run_id) else None
 
     def failure(self, run_id: str) -> Failure | None:
-        return read_if_sound(self.results / "failures" / f"{run_id}.json", Failure)
+        return read_if_valid(self.results / "failures" / f"{run_id}.json", Failure)
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
         """A record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""
         return read_arrays(self._sentences_path(run_id))
 
     def save_base(self, base: Base) -> None:
-        write(self.results / "study.json", base)
+        write_json(self.results / "study.json", base)
 
     def save_grid(self, grid: Grid) -> None:
-        write(self.results / "sweeps" / f"{grid.name}.json", grid)
+        write_json(self.results / "sweeps" / f"{grid.name}.json", grid)
 
     def extend_grid(self, grid: Grid) -> None:
         """Save it, keeping the variants and seeds that a stored one of its name lists."""
-        old = read_if_sound(self.results / "sweeps" / f"{grid.name}.json", Grid) or grid
+        old = read_if_valid(self.results / "sweeps" / f"{grid.name}.json", Grid) or grid
         variants = [*old.variants, *(new for new in grid.variants if new not in old.variants)]
         seeds = sorted({*old.seeds, *grid.seeds})
         self.save_grid(old.model_copy(update={"variants": variants, "seeds": seeds}))
 
     def save_search(self, search: Search) -> None:
-        write(self.results / "searches" / f"{search.name}.json", search)
+        write_json(self.results / "searches" / f"{search.name}.json", search)
 
     def save_trial(self, trial: Trial) -> None:
-        write(self.trial_path(trial), trial)
+        write_json(self.trial_path(trial), trial)
 
     def trial_path(self, trial: Trial) -> Path:
         return self.results / "trials" / trial.search / f"{trial.key}.json"
@@ -224,18 +226,18 @@ class Study:
 
     def copy_record(self, record: Record, sentences: bytes) -> None:
         """With its arrays as another machine stored them."""
-        with replacing(self._sentences_path(record.id)) as file:
+        with atomic_write(self._sentences_path(record.id)) as file:
             file.write(sentences)
         self._finish(record)
 
     def save_failure(self, failure: Failure) -> None:
-        write(self.results / "failures" / f"{failure.id}.json", failure)
+        write_json(self.results / "failures" / f"{failure.id}.json", failure)
 
     def forget_failure(self, run_id: str) -> None:
         (self.results / "failures" / f"{run_id}.json").unlink(missing_ok=True)
 
     def _finish(self, record: Record) -> None:
-        write(self.results / "records" / f"{record.id}.json", record)
+        write_json(self.results / "records" / f"{record.id}.json", record)
         self.forget_failure(record.id)
 
     def _sentences_path(self, run_id: str) -> Path:
@@ -243,6 +245,6 @@ class Study:
 
     def _has_sentences(self, run_id: str) -> bool:
         path = self._sentences_path(run_id)
-        if not (sound := is_sound_zip(path)):
+        if not (sound := is_valid_zip(path)):
             log.warning("%s is missing or damaged, so its run counts as not done", path)
         return sound

@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from ablations.errors import UserError
-from ablations.files import is_plain_name, is_sound_zip
-from ablations.stored import Stored, read_arrays, read_folder, write, write_arrays
+from ablations.store.files import (
+    Stored,
+    is_plain_name,
+    is_valid_zip,
+    read_arrays,
+    read_folder,
+    write_arrays,
+    write_json,
+)
 
 SPLITS = ("dev", "test")
 """The sets that a run scores by itself."""
@@ -37,11 +44,11 @@ class Evaluations:
 
     def read(self) -> dict[str, Evaluation]:
         found = read_folder(self.folder, Evaluation)
-        return {each.id: each for each in found if is_sound_zip(self.folder / f"{each.id}.npz")}
+        return {each.id: each for each in found if is_valid_zip(self.folder / f"{each.id}.npz")}
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
         return read_arrays(self.folder / f"{run_id}.npz")
 
     def save(self, evaluation: Evaluation, sentences: dict[str, Any]) -> None:
         write_arrays(self.folder / f"{evaluation.id}.npz", evaluation, sentences)
-        write(self.folder / f"{evaluation.id}.json", evaluation)
+        write_json(self.folder / f"{evaluation.id}.json", evaluation)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ablations.config.identity import differences
 from ablations.errors import UserError
-from ablations.records import Base, Failure, Grid, Record, Search, Study, Trial
-from ablations.stored import Damaged, S, parse
+from ablations.store.files import Damaged, StoredT, parse_json
+from ablations.store.records import Base, Failure, Grid, Record, Search, Study, Trial
 
 
 def pack(study: Study, run_ids: Collection[str], sweeps: Iterable[str] = ()) -> bytes:
@@ -32,7 +32,7 @@ def unpack(parcel: bytes, study: Study, origin: str) -> int:
     try:
         with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
-        base = parse(files["study.json"], Base, Path(origin, "study.json"))
+        base = parse_json(files["study.json"], Base, Path(origin, "study.json"))
         records = _items(files, "records", Record, origin)
         sentences = [files[f"records/{record.id}.npz"] for record in records]
     except (zipfile.BadZipFile, KeyError, Damaged):
@@ -65,6 +65,6 @@ def _add_sweeps(files: dict[str, bytes], study: Study, origin: str) -> None:
             study.save_trial(trial)
 
 
-def _items(files: dict[str, bytes], folder: str, kind: type[S], origin: str) -> list[S]:
+def _items(files: dict[str, bytes], folder: str, kind: type[StoredT], origin: str) -> list[StoredT]:
     names = (name for name in files if name.startswith(f"{folder}/") and name.endswith(".json"))
-    return [parse(files[name], kind, Path(origin, name)) for name in names]
+    return [parse_json(files[name], kind, Path(origin, name)) for name in names]
