@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ablations import UserError, text
+from ablations import UserError
+from ablations.config import text
 from ablations.config.text import MAX_LINE, decode_lines, read_lines
 
 LINES = ["Größe\rund\x85mehr\u2028als\x0cdas", "", "走吧 😀", "NA"]
