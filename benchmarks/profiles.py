@@ -12,8 +12,8 @@ import torch
 from ablations import load_config
 from ablations.data.batching import scoring_batches
 from ablations.data.prepared import prepare
+from ablations.model.beam_search import beam_search
 from ablations.model.packing import Packed
-from ablations.model.search import beam_search
 from ablations.training.checkpoints import load_weights
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware

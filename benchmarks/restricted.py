@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ablations.config.schema import ModelConfig
-from ablations.model.attend import Reach, attend
-from ablations.model.layers import EncoderLayer
-from ablations.model.packing import Layout
+from ablations.model import fast
+from ablations.model.packing import AttentionPattern, Layout
+from ablations.model.transformer import EncoderLayer
 from ablations.training.hardware import Hardware
 from benchmarks.cpu_training import THREADS
 from benchmarks.measuring import alternate, judge, show
@@ -45,7 +45,8 @@ def _random(*shape: int) -> Tensor:
 
 def _ours(n: int) -> Callable[[], Tensor]:
     q, kv, layout = _random(n, D_MODEL), _random(n, 2 * D_MODEL), Layout.of([n]).to(DEVICE)
-    return lambda: attend(q, kv, layout, layout, HEADS, Reach.of(WINDOW, causal=False))
+    pattern = AttentionPattern.of(WINDOW, causal=False)
+    return lambda: fast.attention(q, kv, layout, layout, HEADS, pattern, fast.Dropout(0.0))
 
 
 def _dense(n: int) -> Callable[[], Tensor]:

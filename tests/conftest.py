@@ -10,7 +10,7 @@ import services
 import torch
 from wandb_server import serving
 
-from ablations.kernels import build
+from ablations.model.fast.kernels import usable
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -63,10 +63,12 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.fixture(params=["c", "torch"])
-def either_path(request, monkeypatch):
-    """Runs a test with the C kernels and again without."""
-    if request.param == "torch":
+@pytest.fixture(params=["c", "fused", "plain"])
+def each_path(request, monkeypatch):
+    """Run a test with all the fast forms, with those that need no compiler, and with none."""
+    if request.param == "plain":
+        monkeypatch.setenv("ABLATIONS_FAST", "0")
+    elif request.param == "fused":
         monkeypatch.setenv("ABLATIONS_KERNELS", "0")
     else:
         request.getfixturevalue("kernels")
@@ -76,8 +78,8 @@ def either_path(request, monkeypatch):
 def kernels():
     if not shutil.which(os.environ.get("CC", "cc")):
         pytest.skip("no C compiler")
-    assert build.usable(torch.empty(0))
-    assert build.usable(torch.empty(0, dtype=torch.bfloat16))
+    assert usable(torch.empty(0))
+    assert usable(torch.empty(0, dtype=torch.bfloat16))
 
 
 @pytest.fixture

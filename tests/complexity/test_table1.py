@@ -7,13 +7,14 @@ import pytest
 from matplotlib.figure import Figure
 from studies import add_record, planned
 
-from ablations import UserError, measurements
+from ablations import UserError
 from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_of
 from ablations.complexity.subjects import LAYERS
 from ablations.reports import table1
 from ablations.reports.outputs import write_table1
 from ablations.reports.table1 import fits
 from ablations.reports.table1.stated import STATED
+from ablations.store import measurements
 from ablations.store.measurements import Cost, Machine, Measurements, Timing
 
 PAPER = {

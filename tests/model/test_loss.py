@@ -1,10 +1,11 @@
 import pytest
 import torch
-from models import assert_near, value_and_gradients
+from models import assert_near, small_model, value_and_gradients
 from torch.nn import functional as F
 
 from ablations.config.tokens import PAD
-from ablations.model.loss import smoothed_loss, token_nll
+from ablations.model.fast import projected_loss
+from ablations.model.loss import token_nll
 
 
 def inputs(tokens, vocab):
@@ -15,10 +16,10 @@ def inputs(tokens, vocab):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize(("tokens", "vocab"), [(3, 5), (600, 131), (256, 64)])
-def test_fused_loss_equals_cross_entropy(either_path, smoothing, tokens, vocab):
+def test_fused_loss_equals_cross_entropy(each_path, smoothing, tokens, vocab):
     states, weight, labels = inputs(tokens, vocab)
     options = {"ignore_index": PAD, "label_smoothing": smoothing, "reduction": "sum"}
-    ours = value_and_gradients(lambda x, w: smoothed_loss(x, w, labels, smoothing), states, weight)
+    ours = value_and_gradients(lambda x, w: projected_loss(x, w, labels, smoothing), states, weight)
     plain = value_and_gradients(
         lambda x, w: F.cross_entropy(x @ w.T, labels, **options), states.double(), weight.double()
     )
@@ -27,14 +28,16 @@ def test_fused_loss_equals_cross_entropy(either_path, smoothing, tokens, vocab):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_diverged_state_shows_in_the_loss(either_path, poison, bf16):
+def test_a_diverged_state_shows_in_the_loss(each_path, poison, bf16):
     states, weight, labels = inputs(20, 50)
     states[1, 0], labels[1] = poison, 5
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        assert not smoothed_loss(states, weight, labels, 0.1).isfinite()
+        assert not projected_loss(states, weight, labels, 0.1).isfinite()
 
 
 def test_nll_is_unsmoothed():
     states, weight, labels = inputs(600, 31)
     right = -(states @ weight.T).log_softmax(-1)[range(600), labels] * (labels != PAD)
-    torch.testing.assert_close(token_nll(states, weight, labels), right)
+    model = small_model(31, d_model=12)
+    model.embedding.weight.data = weight
+    torch.testing.assert_close(token_nll(model, states, labels), right)

@@ -12,11 +12,15 @@ from torch.nn import functional as F
 
 from ablations.config.schema import LAYER_KEYS, ModelConfig
 from ablations.config.tokens import MAX_PIECES
-from ablations.model import slices
-from ablations.model.mixers.choice import encoder_mixer
+from ablations.model.fast import fused_attention
 from ablations.model.packing import Layout
+from ablations.model.transformer import EncoderLayer
 
 ATTENTIONS = ["attention", "linformer", "reformer", "longformer", "sparse"]
+
+
+def encoder_mixer(config, depth=0):
+    return EncoderLayer(config, depth).self_attention
 
 
 def turned(x):
@@ -111,7 +115,7 @@ def small(kind, **changes):
 def check(config, lengths, *, depth=0, fused=True, device="cpu"):
     """Outputs, and gradients of the input and of every weight. Filler rows hold huge numbers."""
     layer, layout = encoder_mixer(config, depth).eval(), Layout.of(lengths, 8)
-    layer.fused, real = fused, sum(lengths)
+    layer.fast, real = fused, sum(lengths)
     x = torch.randn(len(layout.position), config.d_model)
     x[real:] = 1e3
 
@@ -162,8 +166,8 @@ def test_a_sentence_may_be_longer_than_any_in_training(kind, fused):
 
 
 def test_longformer_gives_the_same_in_slices(monkeypatch):
-    monkeypatch.setitem(slices.WORTH_SLICING, False, 0)
-    monkeypatch.setitem(slices.SLICE, False, 1000)
+    monkeypatch.setitem(fused_attention.WORTH_SLICING, "cpu", 0)
+    monkeypatch.setitem(fused_attention.SLICE, "cpu", 1000)
     check(small("longformer", global_tokens=3), [2, 140, 11])
 
 
@@ -203,13 +207,13 @@ def test_reformer_hashes_anew_in_training_alone():
 
 @pytest.mark.parametrize(("n", "window"), [(20, None), (20, 5), (130, None), (130, 5)])
 @pytest.mark.parametrize("kind", ["attention", "reformer", "longformer", "sparse"])
-def test_attention_dropout_drops_single_weights_and_boosts_the_rest(kind, n, window):
+def test_attention_dropout_drops_single_weights_and_scales_up_the_rest(kind, n, window):
     layer = encoder_mixer(small(kind, heads=4, window=window, attention_dropout=0.25))
     q, kv = layer.project(torch.randn(n, 7), torch.arange(n))
     one_hot = torch.cat([kv[:, :20], torch.eye(n).repeat(1, 4)], dim=1)
 
-    def weights(rate):
-        layer.dropout = rate
+    def weights(p):
+        layer.dropout.p = p
         torch.manual_seed(1)  # for the same hashes
         return layer.mix(q, one_hot, Layout.of([n]))
 

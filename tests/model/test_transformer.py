@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ablations.config.schema import LAYER_KEYS
+from ablations.config.schema import LAYER_KEYS, TrainConfig
 from ablations.config.tokens import BOS, MAX_PIECES, PAD
-from ablations.model.attend import Reach
-from ablations.model.loss import smoothed_loss
+from ablations.model.loss import label_smoothed_loss
+from ablations.model.packing import AttentionPattern
 from ablations.model.transformer import count_parameters, sinusoids
 
 
@@ -64,12 +64,12 @@ def loss_and_gradients(model, loss):
 def our_loss(model, sources, targets, multiple=1):
     target = pack(targets, multiple)
     states = model(pack(sources, multiple), target)
-    return smoothed_loss(states, model.embedding.weight, target.ids, 0.1)
+    return label_smoothed_loss(model, states, target.ids, TrainConfig(label_smoothing=0.1))
 
 
 @pytest.mark.parametrize("norm", ["post", "pre"])
 @pytest.mark.parametrize("heads", [1, 4, 12])
-def test_equals_torchs_layers_in_loss_and_gradient(either_path, norm, heads):
+def test_equals_torchs_layers_in_loss_and_gradient(each_path, norm, heads):
     model = small_model(norm=norm, heads=heads)
     sources, targets = sentences(5, 19, 1, 9), sentences(7, 3, 18, 1)
     ours = loss_and_gradients(model, our_loss(model, sources, targets, multiple=16))
@@ -78,7 +78,7 @@ def test_equals_torchs_layers_in_loss_and_gradient(either_path, norm, heads):
 
 
 @pytest.mark.parametrize("norm", ["post", "pre"])
-def test_bf16_stays_near_fp32(either_path, norm):
+def test_bf16_stays_near_fp32(each_path, norm):
     model = small_model(norm=norm)
     sources, targets = sentences(5, 19, 9), sentences(7, 3, 18)
     with torch.autocast("cpu", torch.bfloat16):
@@ -108,7 +108,7 @@ def influences(function, row):
 
 
 @pytest.mark.parametrize("window", [None, 1, 2, 3, 4, 9])
-def test_a_position_sees_its_window_and_never_the_future(either_path, window):
+def test_a_position_sees_its_window_and_never_the_future(each_path, window):
     model, (row, other) = small_model(layers=1, window=window), sentences(21, 12)
     i, j = torch.arange(21)[:, None], torch.arange(21)
     r = window or 99
@@ -120,7 +120,7 @@ def test_a_position_sees_its_window_and_never_the_future(either_path, window):
 
 
 @pytest.mark.parametrize("window", [None, 3])
-def test_a_sentence_sees_neither_its_neighbours_nor_padding(either_path, window):
+def test_a_sentence_sees_neither_its_neighbours_nor_padding(each_path, window):
     model = small_model(window=window, d_k=3, d_v=5)
     sources, targets = sentences(2, 17, 6), sentences(20, 2, 5)
     together = loss_and_gradients(model, our_loss(model, sources, targets, multiple=64))
@@ -140,7 +140,7 @@ def test_a_sentence_may_outrun_the_learned_positions():
     assert model(pack(rows), pack(rows)).isfinite().all()
 
 
-def test_dropout_acts_in_training_alone(either_path):
+def test_dropout_acts_in_training_alone(each_path):
     model, rows = small_model(dropout=0.3), pack(sentences(6, 9))
     assert torch.equal(model(rows, rows), model(rows, rows))
     model.train()
@@ -168,7 +168,7 @@ def test_rotary_positions_act_in_self_attention_alone():
     assert not torch.allclose(rotary(short, long), plain(short, long), atol=1e-3)
     for model in (rotary, plain):  # with a window of 1, only cross-attention has a choice
         for layer in (*model.encoder, *model.decoder):
-            layer.self_attention.reach = Reach(0, 0)
+            layer.self_attention.pattern = AttentionPattern(0, 0)
     torch.testing.assert_close(rotary(long, long), plain(long, long))
 
 

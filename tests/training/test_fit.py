@@ -81,7 +81,7 @@ def test_lightning_takes_the_same_steps_as_a_plain_loop(data, clip, decay):
     assert_near(ours, plain, 2e-3)
 
 
-def test_a_seed_repeats_exactly_and_two_seeds_differ(data, either_path):
+def test_a_seed_repeats_exactly_and_two_seeds_differ(data, each_path):
     zero, again, one = (weights(trained(data, {"seed": seed})[0]) for seed in (0, 0, 1))
     assert torch.equal(zero, again)
     assert not torch.allclose(zero, one)

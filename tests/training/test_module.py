@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from ablations import load_config
 from ablations.data.prepared import prepare
-from ablations.model import attend
+from ablations.model.fast import fused_attention
 from ablations.training.datamodule import Translations
 from ablations.training.hardware import Hardware
 from ablations.training.module import Translator
@@ -17,7 +17,7 @@ def test_compiled_steps_equal_eager_ones_and_few_graphs_serve_every_shape(monkey
     """The CUDA path's code, traced on the CPU."""
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    monkeypatch.setattr(attend, "SHORT", 0)
+    monkeypatch.setattr(fused_attention, "SHORT", 0)
     monkeypatch.setenv("ABLATIONS_KERNELS", "0")
     config = load_config("toy", {"model.layers": 2, "model.dropout": 0, "model.norm": "post"})
     data = prepare(config.data)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.model.layers import EncoderLayer
 from ablations.model.packing import Layout
+from ablations.model.transformer import EncoderLayer
 
 _aten = torch.ops.aten
 _LEFT_FACTOR: dict[object, int] = {
@@ -44,8 +44,9 @@ class Work(NamedTuple):
 
 def count(layer: EncoderLayer, n: int, d: int) -> Work:
     """One forward pass. Fused kernels hide their work, so the layer must not use any."""
-    mixer, counter, in_mixing = layer.self_attention, Counter(), []
-    assert not mixer.fused
+    mixer: Any = layer.self_attention
+    counter, in_mixing = Counter(), []
+    assert not mixer.fast
     mix = mixer.mix
 
     def counted_mix(*inputs: Any) -> Tensor:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd.functional import jvp
 
-from ablations.model.layers import EncoderLayer
-from ablations.model.mixers.recurrent import Recurrent, State
+from ablations.model.mixers.classic import Recurrent, State
 from ablations.model.packing import Layout
+from ablations.model.transformer import EncoderLayer
 
 
 def path_length(layer_at: Callable[[int], EncoderLayer], n: int, d: int) -> int:

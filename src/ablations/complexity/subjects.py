@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from ablations.config.schema import LAYER_KEYS, ModelConfig
-from ablations.model.layers import EncoderLayer
+from ablations.model.mixers.efficient import Banded
+from ablations.model.packing import AttentionPattern
+from ablations.model.transformer import EncoderLayer
 
 HEADS = 4
 LAYERS = ("attention", "restricted", *(name for name in LAYER_KEYS if name != "attention"))
@@ -45,5 +47,7 @@ def build(layer: str, d: int, width: int | None, *, fused: bool, depth: int = 1)
         | ({WIDTHS[layer].key: width} if width else {})
     )
     built = EncoderLayer(config, depth)
-    built.self_attention.fused = fused and layer != "scores"
+    if layer == "restricted" and not fused:  # the plain form would compute n×n scores and mask them
+        built.self_attention = Banded(config, AttentionPattern.of(width, causal=False))
+    built.self_attention.fast = fused and layer != "scores"  # type: ignore[assignment]
     return built

@@ -4,12 +4,12 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.profiler import profile, record_function
 
-from ablations.model.mixers.base import Mixer
 from ablations.model.packing import Layout
 from ablations.store.measurements import Cost
 
@@ -18,7 +18,7 @@ _LEAST_SECONDS, _MOST_EXTRA = 0.05, 15
 
 
 def cost(
-    mixer: Mixer, n: int, d: int, device: torch.device, repeats: int, *, memory: bool = True
+    mixer: Any, n: int, d: int, device: torch.device, repeats: int, *, memory: bool = True
 ) -> Cost:
     layout = Layout.of([n]).to(device)
     with torch.no_grad():

@@ -1,92 +1,33 @@
-"""The output projection and label-smoothed cross-entropy (section 5.4), fused.
-
-The logits are the largest tensor of a step. Taken a chunk of tokens at a time, with the gradients
-made at once, they never exist whole.
-"""
-
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+"""Cross-entropy over the target pieces: label-smoothed for training, and plain for perplexity."""
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from ablations.config.schema import TrainConfig
 from ablations.config.tokens import PAD
-from ablations.kernels import build, ops
-from ablations.model.residual import for_matmul
+from ablations.model import fast
+from ablations.model.transformer import Transformer
 
 
-def chunk_size(weight: Tensor) -> int:
-    """Tokens at a time: few enough for a CPU's cache, enough to keep a GPU busy."""
-    vocab, d_model = weight.shape
-    return max(2**28 // vocab // 256, 1) * 256 if weight.is_cuda else max(256, 2 * d_model)
-
-
-def smoothed_loss(
-    states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, *, compiled: bool = False
+def label_smoothed_loss(
+    model: Transformer, states: Tensor, labels: Tensor, train: TrainConfig, compiled: bool = False
 ) -> Tensor:
-    """The summed cross-entropy of `states @ weight.T`, over the labels that are not PAD."""
-    return _FusedLoss.apply(states, weight, labels, smoothing, compiled)
-
-
-@torch.no_grad()
-def token_nll(states: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """Each token's negative log-likelihood, unsmoothed; 0 at PAD."""
-    size = chunk_size(weight)
-    chunks = zip(states.split(size), labels.split(size), strict=True)
-    return torch.cat(
-        [F.cross_entropy(x @ weight.T, y, ignore_index=PAD, reduction="none") for x, y in chunks]
+    """Return the loss of section 5.4, summed over the labels that are not PAD."""
+    smoothing = train.label_smoothing
+    if model.fast and fast.knows(train):
+        return fast.projected_loss(states, model.embedding.weight, labels, smoothing, compiled)
+    logits = model.logits(states)
+    return F.cross_entropy(
+        logits, labels, ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
     )
 
 
-def _losses_and_gradient(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient: the predicted distribution less the smoothed one."""
-    if build.usable(logits):
-        return ops.cross_entropy(logits, labels, PAD, float(smoothing))
-    labels, real, vocab = labels[:, None], labels != PAD, logits.shape[1]
-    if torch.compiler.is_compiling():  # a form that fuses into one kernel, with no fp32 copy
-        exact = logits.float()
-        log_total = exact.logsumexp(-1, keepdim=True)
-        is_label = torch.arange(vocab, device=labels.device) == labels
-        wanted = is_label * (1 - smoothing) + smoothing / vocab
-        losses = log_total[:, 0] - (wanted * exact).sum(-1)
-        gradient = (exact - log_total).exp() - wanted
-    else:
-        log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        losses = (smoothing - 1) * log_p.gather(1, labels)[:, 0] - smoothing * log_p.mean(-1)
-        gradient = log_p.exp_().sub_(smoothing / vocab)
-        gradient.scatter_add_(1, labels, gradient.new_full(labels.shape, smoothing - 1))
-    return losses * real, gradient.mul_(real[:, None]).to(logits.dtype)
-
-
-@cache
-def _compiled() -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
-    return torch.compile(_losses_and_gradient)
-
-
-class _FusedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, compiled: bool
-    ) -> Tensor:
-        d_states, d_weight = torch.empty_like(states), torch.zeros_like(weight)
-        total, by_rows = weight.new_zeros(()), _compiled() if compiled else _losses_and_gradient
-        states, matrix, size = for_matmul(states), for_matmul(weight), chunk_size(weight)
-        for x, y, dx in zip(*(t.split(size) for t in (states, labels, d_states)), strict=True):
-            losses, d_logits = by_rows(x @ matrix.T, y, smoothing)
-            total += losses.sum()
-            dx.copy_(d_logits @ matrix)
-            if x.dtype == d_weight.dtype:
-                d_weight.addmm_(d_logits.T, x)
-            else:
-                d_weight += d_logits.T @ x
-        ctx.save_for_backward(d_states, d_weight)
-        return total
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
-        d_states, d_weight = ctx.saved_tensors
-        return d_states * d_total, d_weight * d_total, None, None, None
+@torch.no_grad()
+def token_nll(model: Transformer, states: Tensor, labels: Tensor) -> Tensor:
+    """Return each label's negative log-likelihood, unsmoothed. It is 0 at PAD."""
+    size = fast.logits_chunk(model.embedding.weight)
+    chunks = zip(states.split(size), labels.split(size), strict=True)
+    return torch.cat(
+        [F.cross_entropy(model.logits(x), y, ignore_index=PAD, reduction="none") for x, y in chunks]
+    )

@@ -14,9 +14,9 @@ from ablations.config.schema import DecodeConfig
 from ablations.data.batching import Sentences, scoring_batches
 from ablations.data.held_out import HeldOut
 from ablations.data.subwords import Subwords
+from ablations.model.beam_search import beam_search
 from ablations.model.loss import token_nll
 from ablations.model.packing import Packed
-from ablations.model.search import beam_search
 from ablations.model.transformer import Transformer
 from ablations.store.files import write_text
 from ablations.training.datamodule import Batch
@@ -105,7 +105,7 @@ def sentence_nll(model: Transformer, held_out: HeldOut) -> np.ndarray:
         def measure(indices: np.ndarray) -> None:
             batch = Batch.of(held_out.source, held_out.target, indices)
             source, target, _ = batch.to(device)
-            losses = token_nll(model(source, target), model.embedding.weight, target.ids)
+            losses = token_nll(model, model(source, target), target.ids)
             nll[indices] = np.bincount(batch.target.layout.sentence, losses.cpu())
 
         lengths = held_out.target.lengths

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ablations.config.schema import Config
-from ablations.model.loss import smoothed_loss
+from ablations.model.loss import label_smoothed_loss
 from ablations.model.transformer import Transformer
 from ablations.training.datamodule import Batch, Share
 from ablations.training.hardware import generator, is_out_of_memory
@@ -41,8 +41,9 @@ class Translator(pl.LightningModule):
     def loss(self, batch: Batch) -> Tensor:
         """Label-smoothed, and summed over the real target tokens."""
         states = self.model(batch.source, batch.target)
-        weight, smoothing = self.model.embedding.weight, self.config.train.label_smoothing
-        return smoothed_loss(states, weight, batch.target.ids, smoothing, compiled=self.compiled)
+        return label_smoothed_loss(
+            self.model, states, batch.target.ids, self.config.train, self.compiled
+        )
 
     def training_step(self, share: Share, batch_idx: int) -> Tensor:
         """One step of the optimiser. Gives the loss of a token, over all the ranks."""

@@ -11,7 +11,7 @@ import torch
 
 from ablations.config.plugins import source_digest
 from ablations.config.schema import ModelConfig
-from ablations.kernels import build
+from ablations.model import fast
 from ablations.training.hardware import Hardware
 
 _PACKAGES = ("ablations", "torch", "pytorch-lightning", "numpy", "sentencepiece", "sacrebleu")
@@ -27,7 +27,8 @@ def provenance(model: ModelConfig, hardware: Hardware) -> dict[str, Any]:
         "devices": hardware.rank.world,
         "micro_tokens": hardware.micro_tokens,
         "threads": hardware.threads,
-        "c_kernels": build.usable(torch.empty(0, device=hardware.device)),
+        "c_kernels": fast.knows(model)
+        and fast.kernels.usable(torch.empty(0, device=hardware.device)),
         "compiled": hardware.compiled,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
     }

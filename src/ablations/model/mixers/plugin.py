@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from ablations.config import plugins
 from ablations.config.schema import ModelConfig
 from ablations.errors import UserError
-from ablations.model.mixers.base import Mixer
 from ablations.model.packing import Layout
 
 
-class Plugin(Mixer):
+class Plugin(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.reference = config.encoder_layer
@@ -27,18 +26,17 @@ class Plugin(Mixer):
             raise _failure(self.reference, error) from error
         if any(map(nn.parameter.is_lazy, self.layer.parameters())):
             raise plugins.refusal(self.reference, "it has a lazy module; give that its sizes")
-        self.out = nn.Identity()
 
-    def mix(self, x: Tensor, layout: Layout) -> Tensor:
-        mask = layout.present()
-        grid = layout.to_grid(x).masked_fill(~mask[..., None], 0)
-        out = self.layer(grid, mask)
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        mask = layout.token_mask()
+        padded = layout.pad(x).masked_fill(~mask[..., None], 0)
+        out = self.layer(padded, mask)
         # The kernel that adds it to its input would read past the end of a smaller one.
-        if not isinstance(out, Tensor) or out.shape != grid.shape:
+        if not isinstance(out, Tensor) or out.shape != padded.shape:
             found = tuple(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
-            problem = f"given {tuple(grid.shape)}, it returned {found}; return one tensor like x"
+            problem = f"given {tuple(padded.shape)}, it returned {found}; return one tensor like x"
             raise plugins.refusal(self.reference, problem)
-        return layout.from_grid(out).to(x.dtype)
+        return layout.unpad(out).to(x.dtype)
 
 
 def check_plugin(config: ModelConfig) -> None:

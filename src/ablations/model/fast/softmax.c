@@ -24,14 +24,16 @@ static inline float exponentiate(float *row, float top, i64 vocab) {
 }
 
 /* Writes each row's smoothed loss, and overwrites its logits with their gradient. */
-void cross_entropy(float *losses, real *logits, const i64 *labels, i64 rows, i64 vocab, i64 ignored,
-                   double smoothing) {
+int cross_entropy(float *losses, real *logits, const i64 *labels, i64 rows, i64 vocab, i64 ignored,
+                  double smoothing) {
     float spread = smoothing / vocab, kept = 1 - smoothing;
-#pragma omp parallel
+    int failed = 0;
+#pragma omp parallel reduction(| : failed)
     {
-        float *row = scratch(vocab);
+        float *row = scratch(vocab, &failed);
 #pragma omp for
         for (i64 r = 0; r < rows; r++) {
+            if (failed) continue;
             real *x = logits + r * vocab;
             i64 label = labels[r];
             if (label == ignored) {
@@ -51,16 +53,19 @@ void cross_entropy(float *losses, real *logits, const i64 *labels, i64 rows, i64
         }
         free(row);
     }
+    return failed;
 }
 
 /* Each row's log-sum-exp, and its k largest logits from column `first` on, best first. */
-void top_logits(float *log_totals, float *values, i64 *ids, const real *logits, i64 rows, i64 vocab,
-                i64 first, i64 k) {
-#pragma omp parallel if (rows > 8)
+int top_logits(float *log_totals, float *values, i64 *ids, const real *logits, i64 rows, i64 vocab,
+               i64 first, i64 k) {
+    int failed = 0;
+#pragma omp parallel if (rows > 8) reduction(| : failed)
     {
-        float *row = scratch(vocab);
+        float *row = scratch(vocab, &failed);
 #pragma omp for
         for (i64 r = 0; r < rows; r++) {
+            if (failed) continue;
             float top = load_row(row, logits + r * vocab, vocab), *best = values + r * k;
             i64 *best_ids = ids + r * k;
             for (i64 i = 0; i < k; i++) best[i] = -INFINITY, best_ids[i] = first;
@@ -81,4 +86,5 @@ void top_logits(float *log_totals, float *values, i64 *ids, const real *logits, 
         }
         free(row);
     }
+    return failed;
 }

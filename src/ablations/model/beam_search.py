@@ -8,28 +8,51 @@ from torch import Tensor
 
 from ablations.config.schema import DecodeConfig
 from ablations.config.tokens import BOS, EOS
-from ablations.kernels import build, ops
-from ablations.model.decoding import CachedDecoder
-from ablations.model.loss import chunk_size
-from ablations.model.packing import Packed
+from ablations.model import fast
+from ablations.model.cache import KeyValueCache
+from ablations.model.packing import AttentionPattern, Layout, Packed
 from ablations.model.transformer import Transformer
 
 
+class IncrementalDecoder:
+    """Runs the model's own decoder one position at a time, with a cache."""
+
+    def __init__(self, model: Transformer, source: Packed) -> None:
+        self.model, self.source, self.memory = model, source.layout, model.encode(source)
+        self.sentence = torch.arange(len(self.source.starts) - 1, device=source.ids.device)
+        """(N,): the sentence that each hypothesis translates."""
+        pattern = AttentionPattern.of(model.config.window_of("decoder"), causal=True)
+        self.cache = KeyValueCache(len(self.sentence), pattern, source.ids.device)
+
+    def step(self, parents: Tensor, ids: Tensor) -> Tensor:
+        """Extend the hypotheses `parents` by `ids`, and return their last states.
+
+        At first there is one empty hypothesis a sentence. `parents` keeps sentences in order.
+        """
+        self.sentence = self.sentence[parents]
+        self.cache.advance(parents)
+        # To cross-attention, a sentence's hypotheses are so many queries.
+        per_sentence = self.sentence.bincount(minlength=len(self.source.starts) - 1)
+        beams = Layout.of(per_sentence.cpu().numpy()).to(ids.device)
+        x = self.model.embed(ids, self.cache.position, self.cache.length)
+        return self.model.decode(x, beams, self.memory, self.source, self.cache)
+
+
 def length_penalty(length: Tensor | int, alpha: float) -> Tensor | float:
-    """What a translation's log-probability is divided by. Its length includes EOS."""
+    """Return what a translation's log-probability is divided by. Its length includes EOS."""
     return ((5 + length) / 6) ** alpha
 
 
 @torch.inference_mode()
 def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> list[list[int]]:
-    """Each source's best translation, without EOS. Sources end in EOS.
+    """Return each source's best translation, without EOS. Sources end in EOS.
 
     A step keeps a sentence's K most probable extensions, and those that end in EOS are finished,
     so a beam of 1 is greedy search. A hypothesis lives until it cannot beat the best finished one
     even under the most favourable length penalty. It cannot end before `min_length` pieces, unless
     it must: at source + `max_extra`.
     """
-    decoder, device, beam = CachedDecoder(model, source), source.ids.device, decode.beam
+    decoder, device, beam = IncrementalDecoder(model, source), source.ids.device, decode.beam
     limits = source.layout.starts.diff() + decode.max_extra
     mildest_penalty = length_penalty(limits, decode.alpha)
     sentences = len(limits)
@@ -44,10 +67,10 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
         length = prefixes.shape[1]
         states = decoder.step(parents, prefixes[:, -1])
         sentence = decoder.sentence
-        size, must_end = chunk_size(model.embedding.weight), limits[sentence] == length
+        size, must_end = fast.logits_chunk(model.embedding.weight), limits[sentence] == length
         chunks = zip(states.split(size), must_end.split(size), strict=True)
         first = EOS if length > decode.min_length else EOS + 1
-        found = [_extensions(model.logits(x), first, beam, ends) for x, ends in chunks]
+        found = [_extensions(model, x, first, beam, ends) for x, ends in chunks]
         log_p, ids = (torch.cat(parts) for parts in zip(*found, strict=True))
 
         options = ids.shape[1]
@@ -75,11 +98,14 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
     return best
 
 
-def _extensions(logits: Tensor, first: int, beam: int, must_end: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, up to K) log-probabilities and ids of the best next pieces, from the id `first` on."""
+def _extensions(
+    model: Transformer, states: Tensor, first: int, beam: int, must_end: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the (N, up to K) log-probabilities and ids of the best next pieces from `first` on."""
+    logits = model.logits(states)
     options = min(beam, logits.shape[1] - first)
-    if build.usable(logits):
-        log_totals, values, ids = ops.top_logits(logits, first, options)
+    if model.fast and (top := fast.top_logits(logits, first, options)):
+        log_totals, values, ids = top
     else:
         values, ids = logits[:, first:].topk(options)
         log_totals, ids = logits.logsumexp(-1), ids + first

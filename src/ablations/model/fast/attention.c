@@ -77,16 +77,18 @@ static i64 scratch_size(const Shape *s) {
 }
 
 /* Rows of q are [head][d_k]; rows of kv are [head][d_k] then [head][d_v]; of out, [head][d_v]. */
-void attention_forward(real *out, const real *q, const real *kv, const int32_t *q_starts,
-                       const int32_t *kv_starts, const Shape *s) {
+int attention_forward(real *out, const real *q, const real *kv, const int32_t *q_starts,
+                      const int32_t *kv_starts, const Shape *s) {
     i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
     i64 size = scratch_size(s);
-#pragma omp parallel
+    int failed = 0;
+#pragma omp parallel reduction(| : failed)
     {
-        float *q_t = scratch(4 * size);
+        float *q_t = scratch(4 * size, &failed);
         float *k = q_t + size, *v = k + keys, *p = k + size, *out_t = p + size;
 #pragma omp for schedule(dynamic, 4)
         for (i64 b = 0; b < s->sentences; b++) {
+            if (failed) continue;
             i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
             i64 padded = whole_vectors(n);
             if (n == 0) continue;
@@ -101,24 +103,27 @@ void attention_forward(real *out, const real *q, const real *kv, const int32_t *
         }
         free(q_t);
     }
+    return failed;
 }
 
-void attention_backward(real *dq, real *dkv, const real *dout, const real *q, const real *kv,
-                        const int32_t *q_starts, const int32_t *kv_starts, const Shape *s) {
+int attention_backward(real *dq, real *dkv, const real *dout, const real *q, const real *kv,
+                       const int32_t *q_starts, const int32_t *kv_starts, const Shape *s) {
     i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
     i64 size = scratch_size(s);
     /* A head's last vector may run into the next head's place, which is written later. The last
      * head needs spare room for it at the end of the row. */
     i64 dk_row = keys + LANES, dv_row = values + LANES;
     float scale = 1 / sqrtf(s->d_k);
-#pragma omp parallel
+    int failed = 0;
+#pragma omp parallel reduction(| : failed)
     {
-        float *q_t = scratch(10 * size);
+        float *q_t = scratch(10 * size, &failed);
         float *q_rows = q_t + size, *do_t = q_rows + size, *do_rows = do_t + size;
         float *k = do_rows + size, *v = k + keys, *p = k + size, *ds = p + size;
         float *dq_t = ds + size, *dk = dq_t + size, *dv = dk + size;
 #pragma omp for schedule(dynamic, 4)
         for (i64 b = 0; b < s->sentences; b++) {
+            if (failed) continue;
             i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
             i64 padded = whole_vectors(n);
             transpose_in(q_t, q + q_starts[b] * keys, n, keys);
@@ -149,4 +154,54 @@ void attention_backward(real *dq, real *dkv, const real *dout, const real *q, co
         }
         free(q_t);
     }
+    return failed;
+}
+
+/* For decoding: query i attends to the m rows of kv that rows[i] lists, where they lie in the
+ * cache. Scores are held as [key][head]. */
+int attention_to_rows(float *out, const float *q, const float *kv, const i64 *rows, i64 queries,
+                      i64 m, i64 heads, i64 d_k, i64 d_v) {
+    i64 keys = heads * d_k, values = heads * d_v, padded = whole_vectors(heads);
+    float scale = 1 / sqrtf(d_k);
+    int failed = 0;
+#pragma omp parallel if (queries > 16) reduction(| : failed)
+    {
+        float *p = scratch(m * padded, &failed);
+        if (p) memset(p, 0, m * padded * sizeof(float));
+#pragma omp for
+        for (i64 i = 0; i < queries; i++) {
+            if (failed) continue;
+            for (i64 j = 0; j < m; j++) {
+                const float *query = q + i * keys, *k = kv + rows[i * m + j] * (keys + values);
+                for (i64 h = 0; h < heads; h++, query += d_k, k += d_k) {
+                    vec sums = {0};
+                    i64 d = 0;
+                    for (; d + LANES <= d_k; d += LANES) sums += AT(query + d) * AT(k + d);
+                    float score = d ? sum_lanes(sums) : 0;
+                    for (; d < d_k; d++) score += query[d] * k[d];
+                    p[j * padded + h] = score;
+                }
+            }
+            for (i64 h = 0; h < heads; h += LANES) softmax_down(p + h, padded, m, scale);
+            for (i64 h = 0; h < heads; h++) {
+                const float *v = kv + keys + h * d_v;
+                float *to = out + i * values + h * d_v;
+                i64 d = 0;
+                for (; d + LANES <= d_v; d += LANES) {
+                    vec sums = {0};
+                    for (i64 j = 0; j < m; j++)
+                        sums += p[j * padded + h] * AT(v + rows[i * m + j] * (keys + values) + d);
+                    AT(to + d) = sums;
+                }
+                for (; d < d_v; d++) {
+                    float sum = 0;
+                    for (i64 j = 0; j < m; j++)
+                        sum += p[j * padded + h] * v[rows[i * m + j] * (keys + values) + d];
+                    to[d] = sum;
+                }
+            }
+        }
+        free(p);
+    }
+    return failed;
 }

@@ -8,19 +8,29 @@ from hypothesis import strategies as st
 from models import assert_near, value_and_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ablations.model import dot_product, slices
-from ablations.model.attend import (
-    Reach,
-    attend,
-    attend_banded,
-    attend_explicit,
-    attend_fused,
-    attend_in_c,
-)
-from ablations.model.packing import Layout
+from ablations.config.schema import ModelConfig
+from ablations.model.fast import fused_attention, kernels
+from ablations.model.groups import Groups
+from ablations.model.mixers.efficient import Banded
+from ablations.model.packing import AttentionPattern, Layout, split_heads
+from ablations.model.transformer import MultiHeadAttention
 
 
-def by_definition(q, kv, queries, keys, heads, reach):
+def attend(q, kv, queries, keys, heads, pattern, *, plain=False):
+    """Attend in the form that the model chooses."""
+    attention = MultiHeadAttention(ModelConfig(d_model=heads, heads=heads))
+    attention.fast &= not plain
+    return attention.attend(q, kv, queries, keys, pattern)
+
+
+FORMS = {
+    "plain": partial(attend, plain=True),
+    "fused": fused_attention.padded,
+    "c": kernels.attention,
+}
+
+
+def by_definition(q, kv, queries, keys, heads, pattern):
     """Equation 1, a sentence at a time."""
     k, v = kv.split([q.shape[1], kv.shape[1] - q.shape[1]], dim=1)
     outs = []
@@ -29,19 +39,19 @@ def by_definition(q, kv, queries, keys, heads, reach):
         Q, K, V = (x.unflatten(1, (heads, -1)) for x in (q[a:b], k[c:d], v[c:d]))
         scores = torch.einsum("ihd,jhd->hij", Q, K) / Q.shape[-1] ** 0.5
         ahead = torch.arange(d - c) - torch.arange(b - a)[:, None]
-        if reach.before is not None:
-            scores = scores.masked_fill(ahead < -reach.before, -torch.inf)
-        if reach.after is not None:
-            scores = scores.masked_fill(ahead > reach.after, -torch.inf)
+        if pattern.before is not None:
+            scores = scores.masked_fill(ahead < -pattern.before, -torch.inf)
+        if pattern.after is not None:
+            scores = scores.masked_fill(ahead > pattern.after, -torch.inf)
         outs.append(torch.einsum("hij,jhd->ihd", scores.softmax(-1), V).flatten(1))
     return torch.cat(outs)
 
 
-def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, reach, device="cpu", multiple=8):
+def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, pattern, device="cpu", multiple=8):
     queries, keys = Layout.of(q_lengths, multiple), Layout.of(k_lengths, multiple)
     q = torch.randn(len(queries.position), heads * d_k).to(dtype)
     kv = torch.randn(len(keys.position), heads * (d_k + d_v)).to(dtype)
-    shape = {"heads": heads, "reach": reach}
+    shape = {"heads": heads, "pattern": pattern}
     ours = value_and_gradients(
         lambda q, kv: form(q, kv, queries.to(device), keys.to(device), **shape)[: sum(q_lengths)],
         q.to(device),
@@ -53,7 +63,7 @@ def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, reach, device="cpu
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("form", [attend_explicit, attend_fused, attend_in_c])
+@pytest.mark.parametrize("form", FORMS)
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=6),
@@ -62,14 +72,15 @@ def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, reach, device="cpu
     window=st.none() | st.integers(1, 20),
 )
 def test_each_form_equals_the_definition(request, form, dtype, lengths, sizes, kind, window):
-    if form is attend_in_c:
+    if form == "c":
         request.getfixturevalue("kernels")
+    form = FORMS[form]
     q_lengths, k_lengths = zip(*lengths, strict=True)
     if kind == "cross":
-        check(form, dtype, q_lengths, k_lengths, *sizes, Reach())
+        check(form, dtype, q_lengths, k_lengths, *sizes, AttentionPattern())
     else:
-        reach = Reach.of(window, causal=kind == "decoder")
-        check(form, dtype, q_lengths, q_lengths, *sizes, reach)
+        pattern = AttentionPattern.of(window, causal=kind == "decoder")
+        check(form, dtype, q_lengths, q_lengths, *sizes, pattern)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -81,21 +92,23 @@ def test_each_form_equals_the_definition(request, form, dtype, lengths, sizes, k
     fused=st.booleans(),
 )
 def test_the_banded_form_equals_the_masked_one(dtype, lengths, sizes, window, causal, fused):
-    def banded(q, kv, layout, _, heads, reach):
-        return attend_banded(q, kv, layout, heads, reach, fused=fused)
+    def banded(q, kv, layout, _, heads, pattern):
+        if fused:
+            return fused_attention.in_groups(q, kv, Groups.band(layout, pattern), heads)
+        return Banded(ModelConfig(d_model=heads, heads=heads), pattern).mix(q, kv, layout)
 
-    check(banded, dtype, lengths, lengths, *sizes, Reach.of(window, causal=causal))
+    check(banded, dtype, lengths, lengths, *sizes, AttentionPattern.of(window, causal=causal))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1, 3000])
 def test_a_long_input_gives_the_same_in_slices(monkeypatch, device, dtype, size):
-    monkeypatch.setitem(slices.WORTH_SLICING, device == "cuda", 0)
-    monkeypatch.setitem(slices.SLICE, device == "cuda", size)
+    monkeypatch.setitem(fused_attention.WORTH_SLICING, device, 0)
+    monkeypatch.setitem(fused_attention.SLICE, device, size)
     for causal in (False, True):
-        lengths, reach = [150, 1, 29], Reach.of(12, causal=causal)
-        check(attend, dtype, lengths, lengths, 3, 8, 5, reach, device)
+        lengths, pattern = [150, 1, 29], AttentionPattern.of(12, causal=causal)
+        check(attend, dtype, lengths, lengths, 3, 8, 5, pattern, device)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -109,10 +122,10 @@ def test_a_window_needs_no_tensor_that_grows_faster_than_the_input(causal):
             return out
 
     def largest(n):
-        layout, reach = Layout.of([n]), Reach.of(9, causal=causal)
+        layout, pattern = Layout.of([n]), AttentionPattern.of(9, causal=causal)
         with Largest() as mode:
             value_and_gradients(
-                lambda q, kv: attend(q, kv, layout, layout, 2, reach),
+                lambda q, kv: attend(q, kv, layout, layout, 2, pattern),
                 torch.randn(n, 8),
                 torch.randn(n, 16),
             )
@@ -122,14 +135,23 @@ def test_a_window_needs_no_tensor_that_grows_faster_than_the_input(causal):
 
 
 @pytest.mark.parametrize("longest", [128, 129])
-def test_long_sentences_keep_their_window(either_path, longest):
-    check(attend, torch.float32, [longest, 4], [longest, 4], 2, 4, 6, Reach.of(5, causal=False))
+def test_long_sentences_keep_their_window(each_path, longest):
+    check(
+        attend,
+        torch.float32,
+        [longest, 4],
+        [longest, 4],
+        2,
+        4,
+        6,
+        AttentionPattern.of(5, causal=False),
+    )
 
 
-def test_huge_scores_stay_finite(either_path):
+def test_huge_scores_stay_finite(each_path):
     layout = Layout.of([9, 3])
     q, kv = 1e4 * torch.randn(12, 8), 1e4 * torch.randn(12, 16)
-    arguments = q, kv, layout, layout, 2, Reach.of(3, causal=True)
+    arguments = q, kv, layout, layout, 2, AttentionPattern.of(3, causal=True)
     assert_near([attend(*arguments)], [by_definition(*arguments)], 1e-4)
 
 
@@ -138,8 +160,8 @@ def test_huge_scores_stay_finite(either_path):
 def test_heads_of_any_size_are_laid_out_as_cudas_kernels_demand(sizes, length):
     heads, d_k, d_v = sizes
     q, kv = torch.randn(2, length, heads * d_k), torch.randn(2, length, heads * (d_k + d_v))
-    before = dot_product.split_heads(q, kv, heads)
-    for x, wide in zip(before, dot_product.aligned(*before), strict=True):
+    before = split_heads(q, kv, heads)
+    for x, wide in zip(before, fused_attention.aligned(*before), strict=True):
         assert wide.stride(-1) == 1
         assert not any(n % 8 for n in (wide.shape[-1], wide.storage_offset(), *wide.stride()[:-1]))
         assert torch.equal(wide[..., : x.shape[-1]], x)
@@ -155,6 +177,6 @@ TABLE_3_HEADS = [(8, 64, 64), (1, 512, 512), (4, 128, 128), (16, 32, 32), (32, 1
 def test_cuda_equals_the_definition(dtype, sizes):
     for lengths in ([30, 1, 17, 29], [150, 3, 64]):
         on_gpu = partial(check, attend, dtype, lengths, device="cuda", multiple=1)
-        on_gpu([n + 2 for n in reversed(lengths)], *sizes, Reach())
+        on_gpu([n + 2 for n in reversed(lengths)], *sizes, AttentionPattern())
         for window, causal in itertools.product([None, 4], [False, True]):
-            on_gpu(lengths, *sizes, Reach.of(window, causal=causal))
+            on_gpu(lengths, *sizes, AttentionPattern.of(window, causal=causal))

@@ -6,8 +6,7 @@ from models import pack, sentences, small_model
 
 from ablations.config.schema import DecodeConfig
 from ablations.config.tokens import BOS, EOS, MAX_PIECES
-from ablations.model.decoding import CachedDecoder
-from ablations.model.search import beam_search
+from ablations.model.beam_search import IncrementalDecoder, beam_search
 
 VARIANTS = [
     {},
@@ -55,9 +54,9 @@ def plain_beam_search(model, source, decode):
 
 @pytest.mark.parametrize("changes", VARIANTS)
 @torch.no_grad()
-def test_cached_decoding_equals_uncached(either_path, changes):
+def test_cached_decoding_equals_uncached(each_path, changes):
     model, sources = small_model(**changes), sentences(4, 11, 7)
-    decoder = CachedDecoder(model, pack(sources))
+    decoder = IncrementalDecoder(model, pack(sources))
     hypotheses = [(source, []) for source in sources]
     decoder.step(torch.arange(3), torch.full((3,), BOS))
     # Hypotheses split, swap and die, and so does a whole sentence.
@@ -68,22 +67,22 @@ def test_cached_decoding_equals_uncached(either_path, changes):
         right = [log_probabilities(model, s, [*prefix, EOS])[-1] for s, prefix in hypotheses]
         ours = model.logits(decoder.step(torch.tensor(parents), ids)).log_softmax(-1)
         torch.testing.assert_close(ours, torch.stack(right), atol=1e-4, rtol=0)
-    assert decoder.cache.rows.shape[1] <= changes.get("window", 24)
+    assert decoder.cache.keys.longest <= changes.get("window", 24)
 
 
 @torch.no_grad()
 def test_a_window_bounds_the_cache_however_long_the_output():
-    decoder, sizes = CachedDecoder(small_model(layers=1, window=5), pack(sentences(4))), []
+    decoder, sizes = IncrementalDecoder(small_model(layers=1, window=5), pack(sentences(4))), []
     decoder.step(torch.tensor([0]), torch.tensor([BOS]))
     for step in range(200):
         decoder.step(torch.tensor([0, min(step, 1)]), torch.tensor([7, 8]))
-        sizes.append(len(decoder.cache.tables[0]))
+        sizes.append(max(map(len, decoder.cache.tables.values())))
     assert max(sizes) == max(sizes[:30]) <= 2 * (2 * 5 + 16)
 
 
 @pytest.mark.parametrize("changes", VARIANTS[::2])
 @pytest.mark.parametrize(("beam", "alpha"), [(1, 0.6), (4, 0.6), (3, 2.0)])
-def test_batched_equals_single_equals_the_plain_rule(either_path, changes, beam, alpha):
+def test_batched_equals_single_equals_the_plain_rule(each_path, changes, beam, alpha):
     model, sources = varied_model(12, **changes), sentences(1, 6, 3, 6, 2, vocab=12)
     decode = DecodeConfig(beam=beam, alpha=alpha, max_extra=3)
     batched = beam_search(model, pack(sources), decode)
@@ -92,7 +91,7 @@ def test_batched_equals_single_equals_the_plain_rule(either_path, changes, beam,
 
 
 @pytest.mark.parametrize("least", [1, 5])
-def test_a_least_length_holds_unless_the_limit_comes_first(either_path, least):
+def test_a_least_length_holds_unless_the_limit_comes_first(each_path, least):
     model, sources = varied_model(12), sentences(1, 6, 3, vocab=12)
     model.decoder[-1].residuals[2].norm.bias.data = 5 * model.embedding.weight.data[EOS]
     assert beam_search(model, pack(sources), DecodeConfig()) == [[], [], []]
@@ -103,7 +102,7 @@ def test_a_least_length_holds_unless_the_limit_comes_first(either_path, least):
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.6, 4.0])
-def test_a_wide_beam_equals_exhaustive_search(either_path, alpha):
+def test_a_wide_beam_equals_exhaustive_search(each_path, alpha):
     decode, found = DecodeConfig(beam=200, alpha=alpha, max_extra=2), []
     targets = [[*ids, EOS] for n in range(5) for ids in itertools.product([4, 5, 6], repeat=n)]
     for _ in range(6):
@@ -119,7 +118,7 @@ def test_a_wide_beam_equals_exhaustive_search(either_path, alpha):
     assert alpha < 1 or max(found) > 1
 
 
-def test_a_model_that_never_ends_is_cut_off_past_the_position_table(either_path):
+def test_a_model_that_never_ends_is_cut_off_past_the_position_table(each_path):
     model = small_model(positions="learned", layers=1)
     model.decoder[0].residuals[2].norm.bias.data = -50 * model.embedding.weight.data[EOS]
     decode = DecodeConfig(beam=2, max_extra=50)

@@ -2,7 +2,6 @@
  * is in float. No result depends on the number of threads. */
 #include <math.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,10 +44,11 @@ static inline vec choose(ivec mask, vec yes, vec no) {
 }
 static inline vec larger(vec a, vec b) { return choose(a > b, a, b); }
 
-/* Room for whole vectors. A kernel cannot raise an error, so without memory the run ends. */
-static inline float *scratch(i64 floats) {
+/* Allocates whole vectors for one thread. Without memory it returns NULL and sets `*failed`, which
+ * every kernel returns. That thread must still enter the shared loop, and skips its iterations. */
+static inline float *scratch(i64 floats, int *failed) {
     float *room = aligned_alloc(sizeof(vec), whole_vectors(floats) * sizeof(float));
-    if (!room) fputs("out of memory in a C kernel\n", stderr), abort();
+    if (!room) *failed = 1;
     return room;
 }
 

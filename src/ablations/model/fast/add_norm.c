@@ -9,19 +9,19 @@ static inline uint32_t row_key(uint64_t seed, uint64_t row) { /* SplitMix64 */
     return (z ^ z >> 31) >> 32;
 }
 
-/* What dropout multiplies one element by: 0, or `boost` = 1 / (1 - rate). */
-static inline float mask(uint32_t key, uint32_t column, int32_t threshold, float boost) {
+/* What dropout multiplies one element by: 0, or `scale` = 1 / (1 - p). */
+static inline float mask(uint32_t key, uint32_t column, int32_t threshold, float scale) {
     uint32_t z = key + column * 0x9e3779b9u; /* MurmurHash3's finaliser */
     z = (z ^ z >> 16) * 0x85ebca6bu;
     z = (z ^ z >> 13) * 0xc2b2ae35u;
-    return (int32_t)(z >> 8) >= threshold ? boost : 0.0f;
+    return (int32_t)(z >> 8) >= threshold ? scale : 0.0f;
 }
 
-void add_norm_forward(float *out, float *normal, float *inverse_sd, const float *x, const real *y,
-                      const float *gain, const float *bias, i64 rows, i64 width, double eps,
-                      double rate, i64 seed) {
-    int32_t threshold = rate * (1 << 24);
-    float boost = 1 / (1 - rate);
+int add_norm_forward(float *out, float *normal, float *inverse_sd, const float *x, const real *y,
+                     const float *gain, const float *bias, i64 rows, i64 width, double eps,
+                     double p, i64 seed) {
+    int32_t threshold = p * (1 << 24);
+    float scale = 1 / (1 - p);
 #pragma omp parallel for if (rows > 64)
     for (i64 row = 0; row < rows; row++) {
         i64 at = row * width;
@@ -29,7 +29,7 @@ void add_norm_forward(float *out, float *normal, float *inverse_sd, const float 
         float *z = normal + at, mean = 0, variance = 0;
 #pragma omp simd reduction(+ : mean)
         for (int c = 0; c < (int)width; c++) {
-            z[c] = x[at + c] + widen(y[at + c]) * mask(key, c, threshold, boost);
+            z[c] = x[at + c] + widen(y[at + c]) * mask(key, c, threshold, scale);
             mean += z[c];
         }
         mean /= width;
@@ -42,14 +42,15 @@ void add_norm_forward(float *out, float *normal, float *inverse_sd, const float 
             out[at + c] = z[c] * gain[c] + bias[c];
         }
     }
+    return 0;
 }
 
 /* `partial` is [blocks][gain, bias][width], zeroed: the caller sums it over the blocks of rows. */
-void add_norm_backward(float *dx, real *dy, float *partial, const float *dout, const float *normal,
-                       const float *inverse_sd, const float *gain, i64 rows, i64 width, i64 blocks,
-                       double rate, i64 seed) {
-    int32_t threshold = rate * (1 << 24);
-    float boost = 1 / (1 - rate);
+int add_norm_backward(float *dx, real *dy, float *partial, const float *dout, const float *normal,
+                      const float *inverse_sd, const float *gain, i64 rows, i64 width, i64 blocks,
+                      double p, i64 seed) {
+    int32_t threshold = p * (1 << 24);
+    float scale = 1 / (1 - p);
 #pragma omp parallel for
     for (i64 block = 0; block < blocks; block++) {
         float *dgain = partial + 2 * block * width, *dbias = dgain + width;
@@ -71,8 +72,9 @@ void add_norm_backward(float *dx, real *dy, float *partial, const float *dout, c
             for (int c = 0; c < (int)width; c++) {
                 float dz = (d[c] * gain[c] - mean - z[c] * slope) * inverse;
                 dx[at + c] = dz;
-                dy[at + c] = narrow(dz * mask(key, c, threshold, boost));
+                dy[at + c] = narrow(dz * mask(key, c, threshold, scale));
             }
         }
     }
+    return 0;
 }
