@@ -10,9 +10,10 @@ from sacrebleu import corpus_bleu
 from ablations.config.schema import Config
 from ablations.data.batching import Sentences
 from ablations.data.prepared import prepare
-from ablations.training.checkpoints import load_weights
-from ablations.training.evaluation import translate
+from ablations.store.checkpoints import load_weights
+from ablations.training.finished import module_of
 from ablations.training.hardware import Hardware
+from ablations.training.scoring import translate
 from benchmarks.cpu_training import THREADS, without_eos
 from benchmarks.eole_peer import decoding as peers
 from benchmarks.measuring import alternate, judge, show
@@ -30,7 +31,7 @@ def decoding(rounds: int) -> None:
         return len(dev.references) / seconds
 
     with tempfile.TemporaryDirectory() as folder:
-        state = load_weights(weights, "cpu").model.state_dict()
+        state = load_weights(weights).state_dict
         peers.export(Path(folder), state, heads=record.config.model.heads)
         engines = {"ours": partial(isolated, _ours, record.config, weights)}
         for name in ("Eole", "CTranslate2"):
@@ -48,7 +49,8 @@ def decoding(rounds: int) -> None:
 
 
 def _ours(config: Config, weights: Path) -> tuple[list[list[int]], float]:
-    model = load_weights(weights, Hardware.set_up(config, "cpu", THREADS).device).model
+    Hardware.set_up(config, "cpu", THREADS)
+    model = module_of(load_weights(weights)).model
     source = prepare(config.data).held_out["dev"].source
     shortest = Sentences(*source.take(source.lengths.argsort()[:64]))
     translate(model, shortest, config.decode)  # the peers get a warm-up call too

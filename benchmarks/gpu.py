@@ -16,7 +16,7 @@ from ablations.training.hardware import Hardware
 from benchmarks import plain_loop, product
 from benchmarks.measuring import alternate, judge, matmul_rate, operations_a_token, show
 from benchmarks.whole_runs import command, records
-from benchmarks.workload import Workload, first_pair, isolated, synthetic
+from benchmarks.workload import Workload, isolated, synthetic, timing_corpus
 
 _KERNELS = {
     "attention": ("fmha", "flash"),
@@ -29,7 +29,7 @@ _KERNELS = {
 
 
 def _workloads() -> tuple[Workload, Workload]:
-    """Uncompiled and compiled."""
+    """Return the workload uncompiled and compiled."""
     config = load_config("paper", {"train.precision": "bf16"})
     work = Workload(config, *synthetic(300_000, config.data.vocab_size, 29), 50, 150, "cuda")
     return work, replace(work, environment={"ABLATIONS_COMPILE": "1"})
@@ -69,8 +69,8 @@ def _profile(name: str, work: Workload, steps: int = 15) -> None:
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     switches = iter((profiler.start, profiler.stop))
     with tempfile.TemporaryDirectory() as folder:
-        data = work.source, work.target, first_pair(work.source, work.target)
-        fit(config, *data, hardware, lambda _: next(switches)(), Path(folder, "resume.ckpt"))
+        corpus = timing_corpus(work.source, work.target)
+        fit(config, corpus, hardware, Path(folder, "resume.ckpt"), lambda _: next(switches)())
     kernels = [event for event in profiler.key_averages() if event.self_device_time_total]
     spent = dict.fromkeys([*_KERNELS, "the rest"], 0.0)
     for kernel in kernels:

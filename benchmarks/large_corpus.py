@@ -25,15 +25,9 @@ _CHUNK = 50_000
 _FIRST_BATCH = """
 import os, torch
 import ablations.training.run
-from ablations import load_config
-from ablations.data.batching import training_batches
-from ablations.data.prepared import prepare
-from ablations.training.datamodule import Batch
+from ablations import TranslationDataModule, load_config
 
-config = load_config("corpus.yaml")
-data = prepare(config.data)
-batches = training_batches(data.source.lengths, data.target.lengths, config.train.batch_tokens, 1)
-Batch.of(data.source, data.target, next(batches))
+next(iter(TranslationDataModule(load_config("corpus.yaml")).train_dataloader()))
 os._exit(0)
 """
 

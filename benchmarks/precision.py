@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablations import load_config
 from ablations.data.prepared import prepare
+from ablations.metrics import Scores
 from ablations.reports.statistics import bleu_difference
-from ablations.training.evaluation import Scores, score
+from ablations.training.finished import module_of
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware, has_bf16
+from ablations.training.scoring import score
 from benchmarks.cpu_training import THREADS
 from benchmarks.measuring import show
 
@@ -61,6 +63,5 @@ def _train(precision: str, seed: int) -> Scores:
     emulate = precision == "bf16" and not has_bf16(hardware.device)
     dev, mode = data.held_out["dev"], _EmulatedBf16() if emulate else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as folder, mode:
-        checkpoint = Path(folder, "resume.ckpt")
-        trained = fit(config, data.source, data.target, dev, hardware, lambda _: None, checkpoint)
-    return score(trained.model, dev, data.subwords, config.decode)
+        weights = fit(config, data, hardware, Path(folder, "resume.ckpt"))
+    return score(module_of(weights).model.to(DEVICE), dev, data.subwords, config.decode)[1]

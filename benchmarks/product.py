@@ -3,15 +3,15 @@
 import os
 import tempfile
 import time
-from pathlib import Path
+from contextlib import chdir
 
 import numpy as np
 
-from ablations.store.files import write_text
-from ablations.tracking.runs import Tracker
+from ablations.store.jobs import Job
+from ablations.tracking.runs import WandbRunLogger
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
-from benchmarks.workload import Workload, first_pair
+from benchmarks.workload import Workload, timing_corpus
 
 
 def tokens_per_second(work: Workload) -> float:
@@ -21,16 +21,16 @@ def tokens_per_second(work: Workload) -> float:
     short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}
     config = work.changed({"train": short}).config
     seen = {}
-    with tempfile.TemporaryDirectory() as folder:
-        tracker = Tracker(Path(folder), "bench", "base", [], "bench", config)
+    names = dict.fromkeys(("study", "id", "weights_id", "variant", "fingerprint"), "bench")
+    job = Job(**names, sweeps=(), config=config)
 
-        def report(point: dict[str, float]) -> None:
-            write_text(Path(folder, "progress.json"), str(point), durable=False)
-            tracker.log(point)
-            seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
+    def report(point: dict[str, float]) -> None:
+        job.save_progress(point)
+        seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
 
-        dev, checkpoint = first_pair(work.source, work.target), Path(folder, "resume.ckpt")
-        fit(config, work.source, work.target, dev, hardware, report, checkpoint)
-        tracker.finish(None)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        logger, corpus = WandbRunLogger(job), timing_corpus(work.source, work.target)
+        fit(config, corpus, hardware, job.checkpoint, report, loggers=[logger])
+        logger.finish(None)
     tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]
     return tokens / seconds

@@ -14,16 +14,17 @@ from ablations.data.batching import scoring_batches
 from ablations.data.prepared import prepare
 from ablations.model.beam_search import beam_search
 from ablations.model.packing import Packed
-from ablations.training.checkpoints import load_weights
+from ablations.store.checkpoints import load_weights
+from ablations.training.finished import module_of
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from benchmarks.measuring import show
 from benchmarks.whole_runs import trained_model_s
-from benchmarks.workload import first_pair, isolated
+from benchmarks.workload import isolated, timing_corpus
 
 _KINDS = {
     "matrix products": ("aten::mm", "aten::addmm", "aten::addmm_"),
-    "attention": ("Attention", "AttentionBackward"),
+    "attention": ("_Attention", "_AttentionBackward"),
     "dropout and norms": (
         "AddNorm",
         "AddNormBackward",
@@ -45,14 +46,15 @@ def profile(_: int) -> None:
 def _training(name: str) -> None:
     config = load_config(name, {"train.steps": 60})
     hardware, data = Hardware.set_up(config, "cpu", 1), prepare(config.data)
-    dev = first_pair(data.source, data.target)
+    corpus = timing_corpus(data.source, data.target)
     with tempfile.TemporaryDirectory() as folder, _profiled(f"training {name}"):
-        fit(config, data.source, data.target, dev, hardware, lambda _: None, Path(folder, "c"))
+        fit(config, corpus, hardware, Path(folder, "resume.ckpt"))
 
 
 def _decoding(weights: Path) -> None:
     config = load_config("multi30k")
-    model = load_weights(weights, Hardware.set_up(config, "cpu", 1).device).model.eval()
+    Hardware.set_up(config, "cpu", 1)
+    model = module_of(load_weights(weights)).model
     source = prepare(config.data).held_out["dev"].source
     with _profiled("beam 4, model S"):
         for indices in scoring_batches(source.lengths, 4096):

@@ -23,9 +23,9 @@ KEPT = Path("runs/bench/trained")
 """Model S takes minutes to train, so it is kept. Delete this folder to train it again."""
 
 
-def command(folder: str | Path, *arguments: str) -> tuple[float, str]:
-    """The seconds that an `ablations` command takes, and its stdout."""
-    environment, start = os.environ | {"WANDB_MODE": "offline"}, time.perf_counter()
+def command(folder: str | Path, *arguments: str, **variables: str) -> tuple[float, str]:
+    """Return the seconds that an `ablations` command takes, and its stdout."""
+    environment, start = os.environ | {"WANDB_MODE": "offline"} | variables, time.perf_counter()
     line = [sys.executable, "-m", "ablations", *arguments]
     output = subprocess.check_output(line, cwd=folder, env=environment, text=True)
     return time.perf_counter() - start, output
@@ -63,10 +63,10 @@ def overhead(rounds: int) -> None:
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
             seconds, output = command(folder, "train", *tiny, "--json")
-            alone.append(seconds - _working_seconds(json.loads(output)["metrics"]))
+            alone.append(seconds - working_seconds(json.loads(output)["metrics"]))
             sweep = ["sweep", "heads", *tiny, "--jobs=1", "--study=s"]
             seconds, done = command(folder, *sweep)[0], records(folder, "s")
-            shared.append((seconds - sum(_working_seconds(r.metrics) for r in done)) / len(done))
+            shared.append((seconds - sum(working_seconds(r.metrics) for r in done)) / len(done))
             again.append(command(folder, *sweep)[0])
             helps.append(command(folder, "--help")[0])
     outside = "time outside training and scoring"
@@ -101,5 +101,5 @@ def _heads_sweep(config: str, minutes: float) -> pd.DataFrame:
         return pd.read_csv(results / "table3.csv")
 
 
-def _working_seconds(metrics: dict[str, float]) -> float:
+def working_seconds(metrics: dict[str, float]) -> float:
     return metrics["train_seconds"] + metrics["score_seconds"]

@@ -14,7 +14,8 @@ from ablations.config.schema import Config
 from ablations.config.tokens import EOS, MAX_PIECES
 from ablations.data.batching import Sentences
 from ablations.data.held_out import HeldOut
-from ablations.data.prepared import prepare
+from ablations.data.prepared import Prepared, prepare
+from ablations.data.subwords import Subwords
 
 T = TypeVar("T")
 
@@ -40,10 +41,11 @@ def multi30k() -> tuple[Sentences, Sentences]:
     return data.source, data.target
 
 
-def first_pair(source: Sentences, target: Sentences) -> HeldOut:
-    """A dev set that takes no time to evaluate."""
-    sides = (Sentences(*side.take(np.array([0]))) for side in (source, target))
-    return HeldOut(*sides, [""], [""])
+def timing_corpus(source: Sentences, target: Sentences) -> Prepared:
+    """Return a corpus whose dev set takes no time to evaluate. Its text is never looked at."""
+    first_pair = (Sentences(*side.take(np.array([0]))) for side in (source, target))
+    subwords = Subwords.learn(["any text"], 12)
+    return Prepared(subwords, source, target, {"dev": HeldOut(*first_pair, [""], [""])})
 
 
 def synthetic(pairs: int, vocab_size: int, mean_length: float) -> tuple[Sentences, Sentences]:

@@ -10,9 +10,10 @@ from studies import planned
 
 import ablations
 from ablations.data.prepared import prepare
-from ablations.training.evaluation import perplexity, sentence_nll
+from ablations.training.finished import module_of
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
+from ablations.training.scoring import perplexity
 
 RELEASES = sorted(Path(__file__).parent.glob("released/pins-*"))
 RUNS = [run for pinned in RELEASES for run in json.loads((pinned / "losses.json").read_text())]
@@ -67,9 +68,8 @@ def test_a_seeded_run_has_the_same_losses(run, workdir, monkeypatch, request):
     else:
         data = prepare(config.data)
         hardware = Hardware.set_up(config, "cpu", 1)._replace(micro_tokens=run.get("micro_tokens"))
-        dev = data.held_out["dev"]
-        model, curve, _ = fit(config, data.source, data.target, dev, hardware, len, Path("resume"))
-        final = perplexity(sentence_nll(model, dev), dev)
+        weights = fit(config, data, hardware, Path("resume.ckpt"))
+        curve, final = weights.curve, perplexity(module_of(weights).model, data.held_out["dev"])
         assert final == pytest.approx(run["final_ppl"], rel=tolerance)
     for point, pinned in zip(curve, run["curve"], strict=True):
         assert [point["train_loss"], point["dev_ppl"]] == pytest.approx(pinned, rel=tolerance)

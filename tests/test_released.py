@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 from optuna import load_study
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
@@ -14,10 +13,11 @@ import ablations
 from ablations.config.identity import digest
 from ablations.data.prepared import prepare
 from ablations.store import archives
+from ablations.store.checkpoints import load_weights
 from ablations.store.records import Study
 from ablations.tracking import summary
-from ablations.training.checkpoints import load_weights
-from ablations.training.evaluation import score
+from ablations.training.finished import module_of
+from ablations.training.scoring import score
 
 RELEASED = Path(__file__).parent / "released"
 RELEASES = sorted(RELEASED.glob("format-*"))
@@ -47,8 +47,8 @@ def test_its_sweep_has_nothing_left_to_train(study):
 def test_stored_weights_score_as_they_did(study):
     (path,) = Path("weights").glob("*.ckpt")
     record = study.record(path.stem)
-    data, trained = prepare(record.config.data), load_weights(path, torch.device("cpu"))
-    scores = score(trained.model, data.held_out["dev"], data.subwords, record.config.decode)
+    data, model = prepare(record.config.data), module_of(load_weights(path)).model
+    _, scores = score(model, data.held_out["dev"], data.subwords, record.config.decode)
     assert scores.metrics["ppl"] == pytest.approx(record.metrics["dev_ppl"], rel=1e-4)
     assert scores.metrics["bleu"] == pytest.approx(record.metrics["dev_bleu"], abs=0.1)
 

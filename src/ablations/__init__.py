@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 from ablations.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
-    from ablations.api import load_config, load_results, sweep, table1, table3, train
+    from ablations.api import load_config, load_model, load_results, sweep, table1, table3, train
+    from ablations.training.datamodule import TranslationDataModule
+    from ablations.training.module import TranslationModule
 
 __all__ = [
     "RunFailed",
+    "TranslationDataModule",
+    "TranslationModule",
     "UserError",
     "load_config",
+    "load_model",
     "load_results",
     "sweep",
     "table1",
@@ -22,9 +27,11 @@ __all__ = [
     "train",
 ]
 
+_MODULES = {"TranslationModule": "training.module", "TranslationDataModule": "training.datamodule"}
+
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `ablations --help` does not wait for pandas."""
+    """Import on first use, so that `ablations --help` waits for neither pandas nor torch."""
     if name in __all__:
-        return getattr(import_module("ablations.api"), name)
+        return getattr(import_module(f"ablations.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'ablations' has no attribute {name!r}")

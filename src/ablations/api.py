@@ -1,8 +1,8 @@
 """The Python interface. Studies live in `results/` and `runs/` under the working directory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from rich.console import Console
@@ -12,16 +12,28 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.identity import variant_name
 from ablations.config.loading import read_config
 from ablations.config.schema import Config
+from ablations.launch.options import Options
+from ablations.reports import lookup
 from ablations.reports import table1 as complexity
 from ablations.reports.judging import BLEU_MARGIN
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import check_split
 from ablations.reports.variants import gather
 from ablations.store.records import Record, Study, without_test
-from ablations.sweeps import requests
-from ablations.sweeps.backends import carry_out
-from ablations.sweeps.options import Options
+from ablations.sweeps import coordinator, requests
+from ablations.sweeps.algorithms import users_own
+from ablations.sweeps.files import SweepSource
+from ablations.sweeps.planning import Plan
 from ablations.sweeps.states import raise_failures
+from ablations.training import extensions
+
+if TYPE_CHECKING:
+    from optuna.pruners import BasePruner
+    from optuna.samplers import BaseSampler
+    from pytorch_lightning import Callback
+    from pytorch_lightning.loggers import Logger
+
+    from ablations.training.module import TranslationModule
 
 
 def load_config(config: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> Config:
@@ -40,9 +52,16 @@ def train(
     executor: str = "local",
     slurm: Mapping[str, object] | None = None,
     retry: bool = False,
+    callbacks: "Sequence[Callback] | None" = None,
+    logger: "Logger | str | Sequence[Logger | str] | None" = None,
 ) -> dict[str, Any]:
-    """Train one variant of `config`, unless it is done, and return its record."""
-    options = Options(
+    """Train one variant of `config`, unless it is done, and return its record.
+
+    The run has a process of its own, which gets copies of the `callbacks` and of the `logger`.
+    """
+    options = build_options(
+        callbacks=callbacks,
+        logger=logger,
         devices=devices,
         accelerator=accelerator,
         micro_tokens=micro_tokens,
@@ -51,7 +70,7 @@ def train(
         retry=retry,
     )
     plan = requests.one_run(config, read_changes(overrides or {}, "overrides"), study)
-    carry_out(plan, Console(stderr=True), options)
+    run_sweep(plan, options, Console(stderr=True))
     raise_failures(plan)
     record = plan.jobs[0].outcome()
     assert isinstance(record, Record)
@@ -59,7 +78,7 @@ def train(
 
 
 def sweep(
-    sweeps: str | Path | Sequence[str | Path],
+    sweeps: SweepSource | Sequence[SweepSource],
     config: str | Path | Config | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
@@ -75,12 +94,21 @@ def sweep(
     slurm: Mapping[str, object] | None = None,
     retry: bool = False,
     fail_fast: bool = False,
+    callbacks: "Sequence[Callback] | None" = None,
+    logger: "Logger | str | Sequence[Logger | str] | None" = None,
+    sampler: "BaseSampler | str | None" = None,
+    pruner: "BasePruner | str | None" = None,
 ) -> pd.DataFrame:
     """Train what the sweeps lack, then write and return the study's table, failures marked.
 
-    If all the sweeps are searches, the table is that of the first one's trials.
+    A sweep is a name, a path, or a dict in the format of a sweep file. If all the sweeps are
+    searches, the table is that of the first one's trials.
     """
-    options = Options(
+    options = build_options(
+        callbacks=callbacks,
+        logger=logger,
+        sampler=sampler,
+        pruner=pruner,
         jobs=jobs,
         devices=devices,
         accelerator=accelerator,
@@ -92,13 +120,24 @@ def sweep(
         retry=retry,
         fail_fast=fail_fast,
     )
-    names = [sweeps] if isinstance(sweeps, str | Path) else sweeps
+    names = [sweeps] if isinstance(sweeps, str | Path | Mapping) else sweeps
     plan = requests.sweeps(names, config, read_changes(overrides or {}, "overrides"), study, seeds)
-    carry_out(plan, Console(stderr=True), options)
+    run_sweep(plan, options, Console(stderr=True))
     tables = conclude(plan.study, list(plan.sweeps))[0]
     return (
         tables.table3 if plan.grids else tables.searches[f"{plan.searches[0].name}-trials"]
     ).frame
+
+
+def load_model(study: str, variant: str = "base", seed: int | None = None) -> "TranslationModule":
+    """Return a finished run's module, on the CPU and in eval mode.
+
+    `variant` is named as in the table, or is a run's id. The default seed is its lowest.
+    """
+    from ablations.training.finished import load_module
+
+    (found,) = lookup.find([variant if seed is None else f"{variant} seed={seed}"], study)
+    return load_module(found.study, found.record)
 
 
 def table3(
@@ -126,3 +165,27 @@ def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
         | (record.metrics if split == "test" else without_test(record.metrics))
         for record in gathered.records
     )
+
+
+def build_options(
+    callbacks: Any = None, logger: Any = None, sampler: Any = None, pruner: Any = None, **rest: Any
+) -> Options:
+    """Check the keywords of `train` and `sweep`, or a command's options, before any work."""
+    return Options(
+        extensions=extensions.pack(callbacks, logger),
+        sampler=users_own(sampler, "sampler"),
+        pruner=users_own(pruner, "pruner"),
+        **rest,
+    )
+
+
+def run_sweep(
+    plan: Plan, options: Options, console: Console, after_round: Callable[[], None] = lambda: None
+) -> None:
+    """Train what the plan lacks, with the back end that the options name."""
+    if options.backend == "wandb":
+        from ablations.sweeps import wandb_backend  # a second of imports
+
+        wandb_backend.run_sweep(plan, console, options, after_round)
+    else:
+        coordinator.run_sweep(plan, console, options, after_round)

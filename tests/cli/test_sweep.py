@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -243,6 +244,10 @@ def test_without_multi30k_the_default_says_so_and_runs_toy(workdir):
     assert "ABLATIONS_MIRROR" in done.stderr
     assert "toy (synthetic)" in done.stdout
     assert [path.name for path in Path("results").iterdir()] == ["it's mine-toy"]
+
+
+def test_the_version_is_the_packages():
+    assert cli("--version").stdout == f"ablations {version('ablations')}\n"
 
 
 def test_a_dry_run_needs_no_corpus_and_writes_nothing(workdir):

@@ -27,7 +27,7 @@ from ablations.data.prepared import dev_set_of, prepare, vocabulary_of
 from ablations.data.subwords import Subwords, WordByWord
 from ablations.data.summary import summarise
 from ablations.model.transformer import Transformer
-from ablations.training import evaluation
+from ablations.training import scoring
 
 pytestmark = pytest.mark.usefixtures("workdir", "cache")
 
@@ -165,8 +165,10 @@ def test_every_dev_line_is_translated_and_scored():
     data = prepare(on(sentences(), dev))
     assert data.held_out["dev"].source.lengths.max() > MAX_PIECES
     model = Transformer(ModelConfig(layers=1, d_model=16, d_ff=16, positions="learned"), 200)
-    scores = evaluation.score(model, data.held_out["dev"], data.subwords, DecodeConfig(beam=1))
-    assert [bool(line) for line in scores.hypotheses] == [bool(source) for source, _ in dev]
+    hypotheses, scores = scoring.score(
+        model, data.held_out["dev"], data.subwords, DecodeConfig(beam=1)
+    )
+    assert [bool(line) for line in hypotheses] == [bool(source) for source, _ in dev]
     assert (scores.sentences["nll"] > 0).all()
     assert np.isfinite(list(scores.metrics.values())).all()
 
@@ -184,9 +186,9 @@ def test_bleu_splits_words_as_the_target_language_needs(monkeypatch):
     data = prepare(on(pairs, pairs[:9], target="zh-CN"))
     dev = data.held_out["dev"]
     nearly = [line[:-1] for line in dev.references]
-    monkeypatch.setattr(evaluation, "translate", lambda *_: data.subwords.encode(nearly))
+    monkeypatch.setattr(scoring, "translate", lambda *_: data.subwords.encode(nearly))
     model = Transformer(ModelConfig(layers=1, d_model=16, d_ff=16), 200)
-    scores = evaluation.score(model, dev, data.subwords, DecodeConfig())
+    _, scores = scoring.score(model, dev, data.subwords, DecodeConfig())
     assert "tok:zh" in scores.signature
     assert scores.metrics["bleu"] > 90
     sums = scores.sentences["bleu"].sum(0).tolist()

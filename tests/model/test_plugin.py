@@ -52,7 +52,7 @@ def test_the_example_gets_each_sentence_as_if_it_were_alone(module):
         ("from typing", "from not_there", r"ModuleNotFoundError at my_layers.py:3 .*not_there"),
         ("class GatedMean(", "class GatedMean((", r"SyntaxError .*my_layers.py, line"),
         ("from typing", "raise SystemExit(3)\nfrom typing", "SystemExit at my_layers.py:3"),
-        ("(nn.Module)", "", "subclass of torch.nn.Module"),
+        ("(nn.Module)", "", "subclass of torch's Module"),
         ("self, config: Any", "self", r"TypeError .* made as Layer\(config\)"),
         ("(config.d_model,", "(config.width,", "AttributeError at my_layers.py:14"),
         ("self.gate(x).sigmoid() * ", "", r"given \(3, 12, 16\), it returned \(3, 1, 16\)"),

@@ -17,7 +17,8 @@ from ablations.cli.app import app
 from ablations.data.prepared import dev_set_of
 from ablations.reports import lookup, plots
 from ablations.store.records import Study
-from ablations.training.finished import Finished, Translator
+from ablations.training.finished import load_module, maps_of
+from ablations.training.scoring import translate
 
 TINY = """\
 extends: toy
@@ -214,10 +215,10 @@ def test_attention_maps_are_drawn_for_each_kind_over_the_sentences_pieces(study)
     assert sorted(Path("maps").glob("*.png")) == [
         Path(f"maps/{record.id}-1-{k}.png") for k in kinds
     ]
-    translator = Translator(Finished(study, record), torch.device("cpu"))
-    (ids,) = translator.translate([sentence])
-    maps, source, target = translator.attend(sentence, ids)
-    assert "".join(target[:-1]).replace("▁", " ").strip() == translator.text(ids)
+    module = load_module(study, record)
+    (ids,) = translate(module.model, module.subwords.sentences([sentence]), record.config.decode)
+    maps, source, target = maps_of(module, sentence, ids)
+    assert ["".join(target[:-1]).replace("▁", " ").strip()] == module.translate([sentence])
     assert maps["cross"][0].shape == (2, len(target), len(source))
     assert maps["cross"][0].sum(axis=-1) == pytest.approx(1, abs=1e-5)
     with pytest.raises(UserError, match="stdin has 0"):

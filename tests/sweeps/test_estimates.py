@@ -1,9 +1,9 @@
 import pytest
 from studies import add_record, planned
 
+from ablations.launch.options import Options
 from ablations.model.transformer import count_parameters
 from ablations.sweeps.estimates import estimate
-from ablations.sweeps.options import Options
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

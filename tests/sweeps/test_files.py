@@ -5,6 +5,7 @@ import re
 from collections import Counter
 
 import numpy as np
+import optuna
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,10 +14,9 @@ from studies import planned
 
 from ablations import UserError
 from ablations.config.yaml_files import parse_yaml
-from ablations.store.records import Trial
-from ablations.store.trials import TrialResult
+from ablations.store.trials import distributions
+from ablations.sweeps.algorithms import WandbHyperbandPruner, sampler_for
 from ablations.sweeps.files import parse_sweep
-from ablations.sweeps.sampling import draw
 
 METRIC = "metric: {name: dev/bleu, goal: maximize}"
 
@@ -26,17 +26,13 @@ def sweep(spec="{value: 1}", method="random", rest=""):
     return parse_sweep("mine", parse_yaml(text.encode(), "mine.yaml"), "mine.yaml")
 
 
-def closed(drawn, number, score=None):
-    trial = Trial(search="s", key="k", number=number, point={}, drawn=drawn, runs=[])
-    return TrialResult(trial, "failed" if score is None else "complete", [], score)
-
-
 def values(spec, count=1500):
-    search, past, found = sweep(spec), [], []
-    for _ in range(count):
-        found.append(search.point(drawn := draw(search, past))["x"])
-        past.append(closed(drawn, len(past)))
-    return found
+    search, study = sweep(spec), optuna.create_study()
+    (axis,) = distributions(search.axes).values()
+    draws = (
+        sampler_for(search, [], n).sample_independent(study, None, "x", axis) for n in range(count)
+    )
+    return [search.point({"x": drawn})["x"] for drawn in draws]
 
 
 @pytest.mark.parametrize(
@@ -121,39 +117,64 @@ def test_a_grid_lists_ranges_as_wandb_does(spec, rest, points):
     assert [point[0].value for point in sweep(spec, "grid", rest).points] == points
 
 
+def searched(method, rest=METRIC):
+    """Return the last 25 of 50 draws. The best is 2, and from 6 on a trial fails."""
+    search = sweep("{min: 0.0, max: 10.0}", method, rest)
+    study = optuna.create_study(direction="maximize")
+    for number in range(50):
+        study.sampler = sampler_for(search, [], number)
+        trial = study.ask(distributions(search.axes))
+        trial.set_user_attr("key", str(number))
+        if (x := trial.params["x"]) < 6:
+            study.tell(trial, -abs(x - 2))
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+    assert all((trial.value is None) == (trial.params["x"] >= 6) for trial in study.trials)
+    return np.array([trial.params["x"] for trial in study.trials[25:]])
+
+
+def test_failures_attract_bayes_if_they_are_imputed_as_the_best():
+    assert (searched("bayes", f"{METRIC[:-1]}, impute: best}}") >= 6).mean() > 0.6
+
+
 def test_bayes_closes_in_on_the_best_and_keeps_away_from_failures():
-    found = {}
-    for method in ("random", "bayes"):
-        search, past = sweep("{min: 0.0, max: 10.0}", method, METRIC), []
-        for _ in range(50):
-            x = (drawn := draw(search, past))["x"]
-            past.append(closed(drawn, len(past), -abs(x - 2) if x < 6 else None))
-        found[method] = np.array([each.trial.drawn["x"] for each in past[25:]])
+    found = {method: searched(method) for method in ("random", "bayes")}
     assert np.median(abs(found["bayes"] - 2)) < 0.5 * np.median(abs(found["random"] - 2))
     assert (found["bayes"] >= 6).sum() < 0.5 * (found["random"] >= 6).sum()
 
 
-def ladder(settings):
-    return sweep(rest=f"{METRIC}\nearly_terminate: {{type: hyperband, {settings}}}").ladder
+def hyperband(settings):
+    return sweep(rest=f"{METRIC}\nearly_terminate: {{type: hyperband, {settings}}}").hyperband
+
+
+def pruned(settings, curves, direction="minimize"):
+    """Return whether each curve is pruned, once all have been reported."""
+    study = optuna.create_study(direction=direction, pruner=WandbHyperbandPruner(settings))
+    trials = [study.ask() for _ in curves]
+    for trial, curve in zip(trials, curves, strict=True):
+        trial.set_user_attr("key", str(trial.number))
+        for step, value in enumerate(curve, 1):
+            trial.report(value, step)
+    return [trial.should_prune() for trial in trials]
 
 
 def test_rungs_are_wandbs():
-    assert ladder("min_iter: 3").rungs[:3] == (3, 9, 27)
-    assert ladder("min_iter: 1, max_iter: 27, s: 2").rungs == (3, 9)
-    assert ladder("max_iter: 5, s: 4, eta: 2").rungs == (1, 2)
+    assert hyperband("min_iter: 3").rungs[:3] == (3, 9, 27)
+    assert hyperband("min_iter: 1, max_iter: 27, s: 2").rungs == (3, 9)
+    assert hyperband("max_iter: 5, s: 4, eta: 2").rungs == (1, 2)
 
 
 @given(st.lists(st.floats(0, 9), min_size=1, max_size=12, unique=True), st.integers(2, 4))
 def test_the_best_share_survives_a_rung(scores, eta):
-    rungs, curves = ladder(f"min_iter: 2, eta: {eta}"), [[5, score] for score in sorted(scores)]
-    stops = [rungs.should_stop(c, [o for o in curves if o is not c] + [[0]]) for c in curves]
-    assert stops == [place > len(scores) // eta for place in range(len(scores))]
-    assert not rungs.should_stop([99], curves)
+    rungs, curves = hyperband(f"min_iter: 2, eta: {eta}"), [[5, score] for score in sorted(scores)]
+    stops = [place > len(scores) // eta for place in range(len(scores))]
+    assert pruned(rungs, [*curves, [0], [99]]) == [*stops, False, False]
+    assert pruned(rungs, [[-value for value in curve] for curve in curves], "maximize") == stops
 
 
-def test_a_lenient_ladder_goes_by_the_best_value_so_far():
-    assert ladder("min_iter: 2").should_stop([1, 5], [[3, 3]])
-    assert not ladder("min_iter: 2, strict: false").should_stop([1, 5], [[3, 3]])
+def test_a_lenient_hyperband_goes_by_the_best_value_so_far():
+    assert pruned(hyperband("min_iter: 2"), [[1, 5], [3, 3]])[0]
+    assert not pruned(hyperband("min_iter: 2, strict: false"), [[1, 5], [3, 3]])[0]
 
 
 def test_a_grid_runs_whatever_its_metric_says(caplog):

@@ -8,7 +8,7 @@ from wandb.sdk.launch.sweeps.utils import load_sweep_config
 
 from ablations import UserError, load_config
 from ablations.reports.paper import paper_row
-from ablations.sweeps import preflight, requests
+from ablations.sweeps import requests
 from ablations.sweeps.files import parse_point, read_sweeps
 from ablations.sweeps.states import describe
 
@@ -110,7 +110,7 @@ def test_a_sweep_may_bring_its_own_seeds():
 
 def test_learned_positions_that_are_too_few_for_the_corpus_are_mentioned(caplog):
     for name, concat, warns in (("heads", 20, 0), ("positions", 2, 0), ("positions", 20, 1)):
-        preflight.check(plan(name, overrides=[f"data.concat={concat}"]), retry=False)
+        requests.preflight(plan(name, overrides=[f"data.concat={concat}"]), retry=False)
         assert caplog.text.count("run past the 256 learned positions") == warns
 
 

@@ -1,6 +1,7 @@
 """The coordinator's handling of searches. Made-up runs take the place of training."""
 
 import io
+import json
 from pathlib import Path
 
 import optuna
@@ -11,12 +12,11 @@ from rich.console import Console
 from studies import add_record, planned
 
 from ablations import RunFailed, UserError, table3
+from ablations.api import build_options
 from ablations.reports import search
 from ablations.store.records import Study
 from ablations.sweeps import coordinator
-from ablations.sweeps.options import Options
-from ablations.sweeps.states import describe, raise_failures
-from ablations.sweeps.stored_runs import stored_jobs
+from ablations.sweeps.states import describe, raise_failures, stored_jobs
 
 METRIC = "metric: {name: dev/bleu, goal: maximize}"
 DROPOUT = "{model.dropout: {min: 0.0, max: 0.9}, train.warmup: {min: 1, max: 50}}"
@@ -74,8 +74,8 @@ def sweep(monkeypatch):
     def run(*names, seeds=2, interrupt_after=None, **options):
         plan = planned(*names or ["mine"], config="tiny", seeds=seeds)
         executor = MadeUp(plan, interrupt_after)
-        monkeypatch.setattr(coordinator, "LocalExecutor", lambda _: executor)
-        coordinator.carry_out(plan, Console(file=io.StringIO()), Options(**options))
+        monkeypatch.setattr(coordinator, "LocalExecutor", lambda *_: executor)
+        coordinator.run_sweep(plan, Console(file=io.StringIO()), build_options(**options))
         raise_failures(plan)
         return executor.started
 
@@ -182,7 +182,7 @@ def test_nothing_starts_once_the_target_is_reached(sweep, method):
 
 
 def test_a_search_without_a_cap_ends_when_it_finds_nothing_new(sweep, monkeypatch):
-    monkeypatch.setattr("ablations.sweeps.search_driver._MOST_IDLE_DRAWS", 10)
+    monkeypatch.setattr("ablations.sweeps.search._MOST_IDLE_DRAWS", 10)
     write_tiny("{model.heads: {values: [1, 2]}}", "method: random")
     assert len(sweep(seeds=1)) == 2
     drawn = len(trials())
@@ -214,6 +214,84 @@ def test_machines_with_one_database_share_a_search_and_each_ends_with_all_of_it(
     monkeypatch.chdir(workdir / "a")
     assert trials().equals(on_b)
     assert on_b.state.tolist() == ["complete"] * 6
+    stored = optuna.load_study(study_name=None, storage=storage).trials
+    assert max(len(json.dumps(trial.user_attrs)) for trial in stored) < 1000
+
+
+class Rising(optuna.samplers.RandomSampler):
+    """Draws a tenth of dropout for each score that the study has been told."""
+
+    def sample_independent(self, study, trial, name, distribution):
+        return len(study.get_trials(states=[optuna.trial.TrialState.COMPLETE])) / 10
+
+
+def test_a_users_sampler_draws_from_the_stored_study(sweep, monkeypatch):
+    monkeypatch.setattr(MadeUp, "width", 1)
+    for cap in (2, 4):  # the second command's sampler sees what the first was told
+        write_tiny("{model.dropout: {min: 0.0, max: 0.9}}", f"method: random\nrun_cap: {cap}")
+        sweep(seeds=1, sampler=Rising())
+    assert [trial.params["model.dropout"] for trial in logged()] == [0, 0.1, 0.2, 0.3]
+    assert sorted(trials()["model.dropout"]) == [0, 0.1, 0.2, 0.3]
+
+
+def test_a_sampler_that_runs_out_of_points_ends_its_search(sweep, monkeypatch):
+    monkeypatch.setattr(MadeUp, "width", 1)
+    write_tiny("{model.heads: {values: [1, 2, 4]}}", "method: random")
+    assert len(sweep(seeds=1, sampler="optuna.samplers:BruteForceSampler")) == len(trials()) == 3
+
+
+def test_a_users_pruner_stops_high_perplexities_though_bleu_is_maximised(sweep, monkeypatch):
+    monkeypatch.setattr(MadeUp, "width", 1)
+    write_tiny(DROPOUT, f"method: random\nrun_cap: 8\n{METRIC}")
+    sweep(pruner=optuna.pruners.PercentilePruner(0, n_startup_trials=1))
+    found = trials().sort_values("trial")
+    is_best_so_far = found["model.dropout"] == found["model.dropout"].cummin()
+    assert (found.state == "complete").tolist() == is_best_so_far.tolist()
+    assert [trial.state.name for trial in logged()] == found.state.str.upper().tolist()
+    assert not is_best_so_far.all()
+
+
+def test_a_grid_trains_each_point_once_whatever_sampler_and_pruner_it_is_given(sweep, caplog):
+    write_tiny("{model.dropout: {values: [0.0, 0.5]}}")
+    started = sweep(seeds=1, sampler=Rising(), pruner=optuna.pruners.ThresholdPruner(upper=0))
+    assert len(started) == len(Study("tiny").records()) == 3
+    assert "uses no sampler or pruner" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampler": "tpe"}, "such as optuna.samplers:RandomSampler"),
+        ({"sampler": "optuna.samplers:TPESamplr"}, 'did you mean "TPESampler"'),
+        ({"sampler": "optuna.samplers:GridSampler"}, "is built without arguments"),
+        ({"pruner": "optuna.samplers:RandomSampler"}, "subclass of optuna's BasePruner"),
+        ({"pruner": optuna.pruners.MedianPruner}, "no instance of Optuna's BasePruner"),
+        ({"pruner": "optuna.pruners:MedianPruner", "backend": "wandb"}, "drop --backend"),
+    ],
+)
+def test_a_sampler_or_pruner_that_cannot_work_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        build_options(**options)
+
+
+def test_a_draw_that_was_cut_short_is_made_again(sweep):
+    write_tiny(DROPOUT, "method: random\nrun_cap: 2")
+    sweep(seeds=1)
+    storage = JournalStorage(JournalFileBackend("runs/tiny/optuna.journal"))
+    optuna.load_study(study_name=None, storage=storage).ask()
+    write_tiny(DROPOUT, "method: random\nrun_cap: 3")
+    assert len(sweep(seeds=1)) == 1
+    assert [trial.state.name for trial in logged()] == ["COMPLETE", "COMPLETE", "FAIL", "COMPLETE"]
+
+
+def test_a_sweep_may_be_a_dict_and_a_higher_cap_extends_it(sweep):
+    write_tiny()
+    content = {"method": "random", "parameters": {"model.d_ff": {"values": range(8, 800)}}}
+    assert [len(sweep(content | {"run_cap": cap}, seeds=1)) for cap in (2, 3)] == [2, 1]
+    sweep({"name": "few", "method": "grid", "parameters": {"model.heads": {"values": (1, 2)}}})
+    assert table3("tiny").group.tolist() == ["base", "few", "few"]
+    with pytest.raises(UserError, match=r'the sweep "typo": unknown key "model\.head"'):
+        sweep({"name": "typo", "method": "grid", "parameters": {"model.head": {"value": 1}}})
 
 
 def test_a_storage_that_does_not_work_is_refused_without_its_password(sweep):

@@ -12,18 +12,18 @@ ONE_RUN = """
 import logging, os, sys
 from pathlib import Path
 from studies import add_record, planned
-from ablations.tracking.runs import Tracker
+from ablations.tracking.runs import WandbRunLogger
 
 logging.basicConfig()
 plan = planned("heads")
 plan.save()
 job, step = plan.jobs[2], int(sys.argv[1])
-tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
-tracker.log({"step": step, "train_loss": 3.5})
+logger = WandbRunLogger(job)
+logger.log_metrics({"train/loss": 3.5}, step - 1)
 print("started", flush=True)
 sys.stdin.read()
-tracker.log_samples(["a <b>"], ["ein"], ["eine"])
-tracker.finish(add_record(plan, job) if step == 50 else None)
+logger.log_samples(["a <b>"], ["ein"], ["eine"])
+logger.finish(add_record(plan, job) if step == 50 else None)
 os._exit(0)
 """
 

@@ -1,12 +1,17 @@
+import resource
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
+import pytorch_lightning as pl
 import torch
 from ranks import train
 
+import ablations
 from ablations import load_config
 
-# So low a rate leaves the weights as they are, and later steps' gradients can be compared too.
+# So low a learning rate leaves the weights as they are, so later gradients can be compared too.
 SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "model.dropout": 0}
 SMALL |= {"train.steps": 3, "train.batch_tokens": 150, "train.lr_scale": 1e-12}
 SMALL |= {"train.precision": "fp32"}
@@ -23,7 +28,7 @@ def assert_same_training(ranks, alone):
     assert ranks[0]["provenance"]["devices"] == len(ranks)
 
 
-def test_ranks_and_accumulation_give_the_gradients_of_one_pass():
+def test_ranks_and_accumulation_give_the_gradients_of_one_batch():
     config = load_config("toy", SMALL | {"train.clip_norm": 0.5})
     (alone,) = train(config)
     for world, micro_tokens in ((2, None), (1, 40), (2, 25)):
@@ -35,13 +40,45 @@ def test_unclipped_gradients_have_the_same_scale_even_with_more_ranks_than_sente
     assert_same_training(train(config, 3), *train(config))
 
 
+def test_gradients_are_exchanged_once_a_step_while_the_last_backward_pass_still_runs():
+    config = load_config("toy", SMALL | {"model.d_ff": 8192, "train.steps": 1})
+    first, _ = train(config, 2, micro_tokens=40, watch_exchanges=True)
+    weights = len(first["weights"])  # each gets a gradient from each of two micro-batches
+    assert weights < first["exchanges"][0] < first["exchanges"][-1] == 2 * weights
+
+
+class RunShortOfMemory(pl.Callback):
+    """Limits the last rank's memory while its batch is whole, and saves every gradient."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        self.usual = resource.getrlimit(resource.RLIMIT_DATA)
+        is_last = trainer.global_rank == trainer.world_size - 1
+        if is_last and trainer.accumulate_grad_batches == 1:
+            spare = 60 * 2**20  # half of what one hidden layer needs
+            limit = psutil.Process().memory_info().data + spare
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, self.usual[1]))
+
+    def on_exception(self, *_):
+        """Near its limit, the C library may abort the process."""
+        resource.setrlimit(resource.RLIMIT_DATA, self.usual)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradient = torch.cat([weight.grad.flatten() for weight in module.parameters()])
+        torch.save(gradient, f"gradient{trainer.global_rank}")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
-def test_a_rank_that_runs_out_of_memory_takes_smaller_passes():
-    changes = {"model.d_ff": 8192, "train.batch_tokens": 8000, "train.steps": 1}
-    config = load_config("toy", SMALL | changes)
-    ranks = train(config, 2, spare_bytes=60 * 2**20)  # half of what one hidden layer needs
-    assert ranks[0]["provenance"]["micro_tokens"] is None
-    assert ranks[1]["provenance"]["micro_tokens"] <= 2100
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
+def test_a_run_that_is_out_of_memory_goes_on_with_smaller_micro_batches(caplog, devices):
+    changes = {"model.d_ff": 8192, "train.batch_tokens": 4000 * devices, "train.steps": 1}
+    config = load_config("toy", SMALL | changes | {"decode.beam": 1, "decode.max_extra": 0})
+    record = ablations.train(
+        config, devices=devices, accelerator="cpu", callbacks=[RunShortOfMemory()]
+    )
+    assert record["provenance"]["micro_tokens"] == 2000
+    assert "out of memory; going on with 2000 tokens a micro-batch" in caplog.text
+    assert not list(Path().glob("results/*/failures/*"))
+    ranks = [record | {"gradients": [torch.load(f"gradient{n}")]} for n in range(devices)]
     assert_same_training(ranks, *train(config))
 
 

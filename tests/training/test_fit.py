@@ -5,21 +5,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
+from lightning_utilities import apply_to_collection
 from models import assert_near, pack
 
-from ablations import load_config
+from ablations import TranslationDataModule, TranslationModule, load_config
 from ablations.config.schema import LAYER_KEYS, TrainConfig
 from ablations.data.prepared import prepare
-from ablations.training import callbacks, resuming
-from ablations.training.checkpoints import load_state
-from ablations.training.datamodule import Translations
-from ablations.training.evaluation import perplexity, sentence_nll, translate
-from ablations.training.fit import fit
+from ablations.store.checkpoints import load_resume_state
+from ablations.training import callbacks
+from ablations.training.callbacks import Stopped
+from ablations.training.finished import module_of
+from ablations.training.fit import EndedEarly, OutOfMemory, fit
 from ablations.training.hardware import Hardware
-from ablations.training.module import Translator
-from ablations.training.resuming import Stopped
-from ablations.training.schedule import learning_rate
+from ablations.training.module import learning_rate
+from ablations.training.scoring import perplexity, sentence_nll, translate
 
 SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "train.batch_tokens": 100}
 SMALL |= {"train.steps": 6, "train.warmup": 3, "train.eval_every": 6, "train.cooldown": 0}
@@ -33,9 +34,19 @@ def data():
     return prepare(load_config("toy").data)
 
 
-def trained(data, changes=None, hardware=CPU, report=lambda _: None):
-    config, dev = load_config("toy", SMALL | (changes or {})), data.held_out["dev"]
-    return fit(config, data.source, data.target, dev, hardware, report, Path("resume.ckpt"))[:2]
+def trained(data, changes=None, hardware=CPU, **more):
+    config = load_config("toy", SMALL | (changes or {}))
+    found = fit(config, data, hardware, Path("resume.ckpt"), **more)
+    return module_of(found).model.to(hardware.device), found.curve
+
+
+def saved_state():
+    return load_resume_state(Path("resume.ckpt"), None)
+
+
+def seeded_module(config):
+    torch.manual_seed(config.seed)
+    return TranslationModule(config)
 
 
 def weights(model):
@@ -60,18 +71,17 @@ def test_lightning_takes_the_same_steps_as_a_plain_loop(data, clip, decay):
     changes = {"model.dropout": 0, "train.label_smoothing": 0.2, "train.cooldown": 0.5}
     changes |= {"train.clip_norm": clip, "train.weight_decay": decay}
     config = load_config("toy", SMALL | changes)
-    model = Translator(config).model
+    model = seeded_module(config).model
     adam = torch.optim.Adam(model.parameters(), betas=(0.9, 0.98), eps=1e-9)
-    batches = Translations(config, data.source, data.target, CPU)
-    for step, share in zip(range(1, 7), batches, strict=False):
-        source, target, _ = share.batch(share.indices)
+    batches = TranslationDataModule(config).train_dataloader()
+    for step, (source, target, *_) in zip(range(1, 7), batches, strict=True):
         logits = model.logits(model(source, target))
         torch.nn.functional.cross_entropy(logits, target.ids, label_smoothing=0.2).backward()
-        rate = adam.param_groups[0]["lr"] = learning_rate(step, 32, config.train)
+        lr = adam.param_groups[0]["lr"] = learning_rate(step, 32, config.train)
         norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
         for weight in model.parameters():
             weight.grad *= min(1, (clip or math.inf) / norm)
-            weight.data *= 1 - rate * decay * (weight.ndim > 1)
+            weight.data *= 1 - lr * decay * (weight.ndim > 1)
         adam.step()
         adam.zero_grad()
     # Matrices only: the keys' bias has no true gradient, and Adam amplifies its rounding noise.
@@ -123,25 +133,24 @@ def test_scoring_that_runs_out_of_memory_takes_smaller_batches(data):
     assert translate(model, dev.source, decode) == whole[1]
 
 
-def test_a_resumed_run_keeps_its_size_of_pass_unless_a_smaller_one_is_asked_for(data):
+def test_a_resumed_run_keeps_its_micro_batches_unless_a_smaller_one_is_asked_for(data):
     def stop(_):
         signal.raise_signal(signal.SIGTERM)
 
     for asked, used in ((40, 40), (90, 40), (None, 40), (20, 20)):
         with pytest.raises(Stopped):
             changes = {"train.eval_every": 1}
-            trained(data, changes, CPU._replace(micro_tokens=asked), stop)
-        assert load_state(Path("resume.ckpt"))["ranks"][0]["micro_tokens"] == used
+            trained(data, changes, CPU._replace(micro_tokens=asked), report=stop)
+        assert saved_state()["callbacks"]["Resumable"]["hardware"]["micro_tokens"] == used
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_released_checkpoint_carries_on(data, version):
     stored = Path(__file__).parents[1] / f"released/resume-{version}"
-    config, dev, points = load_config(stored / "old.yaml"), data.held_out["dev"], []
+    config, points = load_config(stored / "old.yaml"), []
     shutil.copy(stored / "resume.ckpt", "old.ckpt")
     resumed, whole = (
-        fit(config, data.source, data.target, dev, CPU, points.append, Path(name))
-        for name in ("old.ckpt", "new.ckpt")
+        fit(config, data, CPU, Path(name), points.append) for name in ("old.ckpt", "new.ckpt")
     )
     assert [point["step"] for point in points] == [6, 3, 6]
     assert [p["dev_ppl"] for p in resumed.curve] == pytest.approx(
@@ -185,12 +194,12 @@ def test_a_run_that_is_stopped_twice_ends_bit_for_bit_like_one_that_is_not(data,
 def test_a_crash_resumes_from_the_last_save_and_a_damaged_save_is_left_out(
     data, monkeypatch, caplog
 ):
-    monkeypatch.setattr(resuming, "SAVE_EVERY_SECONDS", 0)
-    monkeypatch.setattr(resuming, "_MOST_TIME_SAVING", 1e9)
+    monkeypatch.setattr(callbacks, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(callbacks, "_MOST_TIME_SAVING", 1e9)
     with pytest.raises(ZeroDivisionError):
         trained(data, report=lambda _: 1 / 0)
     path = Path("resume.ckpt")
-    assert load_state(path)["step"] == 5
+    assert saved_state()["global_step"] == 5
     resumed, curve = trained(data)
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -199,6 +208,66 @@ def test_a_crash_resumes_from_the_last_save_and_a_damaged_save_is_left_out(
     assert "resume.ckpt is damaged" in caplog.text
     assert torch.equal(weights(resumed), weights(afresh))
     assert curve[-1]["train_loss"] == fresh_curve[-1]["train_loss"]
+
+
+def test_a_run_may_resume_with_other_micro_batches(data):
+    changes = {"model.dropout": 0, "train.steps": 8, "train.eval_every": 4, "train.lr_scale": 0.05}
+    whole = trained(data, changes)[1]
+    with pytest.raises(Stopped, match="step 3"):
+        trained(data, changes, callbacks=[StopAt(3)])
+    resumed = trained(data, changes, CPU._replace(micro_tokens=25))[1]
+    for name in ("step", "tokens", "train_loss", "train_lr", "dev_ppl"):
+        assert [p[name] for p in resumed] == pytest.approx([p[name] for p in whole], rel=1e-4)
+
+
+class StopAt(pl.Callback):
+    """Its state holds an object that torch would refuse to load."""
+
+    def __init__(self, step):
+        self.step, self.seen = step, []
+
+    def state_dict(self):
+        return {"seen": np.array(self.seen)}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"].tolist()
+
+    def on_before_optimizer_step(self, trainer, *_):
+        self.seen.append(trainer.global_step + 1)
+        if self.seen[-1] == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_users_callback_keeps_its_state_over_a_stop_and_may_be_left_out(data):
+    with pytest.raises(Stopped):
+        trained(data, callbacks=[StopAt(2)])
+    with_it = trained(data, callbacks=[again := StopAt(2)])[0]
+    assert again.seen == [1, 2, 3, 4, 5, 6]
+    assert torch.equal(weights(trained(data)[0]), weights(with_it))
+
+
+def test_a_run_that_a_callback_ends_early_is_not_taken_for_whole_and_can_go_on(data):
+    changes = {"train.eval_every": 2, "train.average_last": 3}
+    whole = trained(data, changes)[0]
+    with pytest.raises(EndedEarly, match="at step 4 of 6"):
+        trained(data, changes, callbacks=[pl.callbacks.EarlyStopping("dev/ppl", 0, 1, mode="max")])
+    assert saved_state()["global_step"] == 4
+    assert torch.equal(weights(trained(data, changes)[0]), weights(whole))
+
+
+def test_micro_batches_are_halved_until_they_hold_single_sentences(data):
+    class NoMemory(pl.Callback):
+        def on_before_backward(self, *_):
+            raise torch.OutOfMemoryError
+
+    sizes = [None]
+    with pytest.raises(torch.OutOfMemoryError):
+        while True:
+            try:
+                trained(data, hardware=CPU._replace(micro_tokens=sizes[-1]), callbacks=[NoMemory()])
+            except OutOfMemory as error:
+                sizes.append(error.micro_tokens)
+    assert sizes == [None, 50, 25, 13]
 
 
 @pytest.mark.parametrize(("lr_scale", "cause"), [(1e30, "nan"), (20, "rose from")])
@@ -221,9 +290,7 @@ def test_cuda_trains_and_translates_like_the_cpu(data, precision, compiled):
         assert curve[-1][name] == pytest.approx(cpu_curve[-1][name], rel=0.02)
     dev, decode = data.held_out["dev"], load_config("toy", {"decode.max_extra": 2}).decode
     on_cpu.load_state_dict(model.state_dict())
-    assert perplexity(sentence_nll(on_cpu, dev), dev) == pytest.approx(
-        curve[-1]["dev_ppl"], rel=1e-4
-    )
+    assert perplexity(on_cpu, dev) == pytest.approx(curve[-1]["dev_ppl"], rel=1e-4)
     translations = (translate(m, dev.source, decode) for m in (model, on_cpu))
     assert np.mean([a == b for a, b in zip(*translations, strict=True)]) > 0.98
 
@@ -251,16 +318,17 @@ def test_a_cuda_step_repeats_exactly_and_never_waits_for_the_device(data, compil
     config, cuda = load_config("toy", SMALL), torch.device("cuda", 0)
     results = []
     for sync_mode in ("default", "error"):  # the first pass may wait, to compile
-        module = Translator(config, compiled=compiled).cuda()
-        adam = module.configure_optimizers()
-        batches = Translations(
-            config, data.source, data.target, Hardware(cuda, "bf16")
-        ).train_dataloader()
+        module = seeded_module(config).cuda()
+        if compiled:
+            module.compile_layers()
+        adam = module.configure_optimizers()["optimizer"]
+        batches = TranslationDataModule(config).train_dataloader()
+        batches = apply_to_collection(list(batches), torch.Tensor, torch.Tensor.pin_memory)
         torch.cuda.set_sync_debug_mode(sync_mode)
         try:
-            for _, share in zip(range(5), batches, strict=False):
+            for batch in batches:
                 with torch.autocast("cuda", torch.bfloat16):
-                    loss = module.loss(share.batch(share.indices)) / share.divisor
+                    loss = module.loss(batch.to(cuda))
                 loss.backward()
                 adam.step()
                 adam.zero_grad()

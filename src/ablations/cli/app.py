@@ -3,10 +3,12 @@
 import logging
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
-from ablations.cli.commands import complexity, inputs, results, runs
+from ablations.cli import data, runs
+from ablations.cli.commands import complexity, results
 from ablations.errors import RunFailed, UserError
 
 app = typer.Typer(
@@ -16,8 +18,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, results, complexity, inputs):
+for commands in (runs, results, complexity, data):
     app.add_typer(commands.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"ablations {version('ablations')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -33,7 +52,7 @@ def main() -> None:
     except OSError as error:
         if error.filename is None:
             raise
-        _stop(f"{error.filename}: {error.strerror}; mend that and run the command again", 1)
+        _stop(f"{error.filename}: {error.strerror}; fix that and run the command again", 1)
 
 
 def _stop(message: str, status: int) -> None:

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from typer import Option
 
-from ablations.sweeps.options import AcceleratorName
+from ablations.launch.options import AcceleratorName
 
 CONFIG_HELP = "A config's name or path. Default: quick, or toy if Multi30k cannot be had."
 STUDY_HELP = "The folder under results/. Default: the config's name."
 
 Config = Annotated[str | None, Option(metavar="NAME", help=CONFIG_HELP)]
-Study = Annotated[str | None, Option(metavar="NAME", help=STUDY_HELP)]
+StudyName = Annotated[str | None, Option(metavar="NAME", help=STUDY_HELP)]
 EveryStudy = Annotated[str | None, Option(metavar="NAME", help="Default: every study.")]
 Accelerator = Annotated[AcceleratorName, Option(help="Where to train.")]
 Retry = Annotated[bool, Option("--retry", help="Also try diverged runs again.")]

@@ -1,31 +1,26 @@
 """The commands that use finished runs' weights: `translate` and `evaluate`."""
 
 import logging
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from ablations.cli import output
-from ablations.config.changes import Change, apply_changes, split_arguments
+from ablations.config.changes import Change, split_arguments
 from ablations.config.identity import variant_name
 from ablations.config.paths import READING_KEYS
-from ablations.config.schema import DataConfig
 from ablations.config.text import decode_lines
-from ablations.data.held_out import HeldOut, read_held_out
-from ablations.data.subwords import Subwords
+from ablations.data.held_out import encode_lines
 from ablations.errors import UserError, suggest
-from ablations.model.numerics import set_numerics
 from ablations.reports import lookup
 from ablations.reports.figures import save_plot
 from ablations.reports.plots import attention
 from ablations.reports.variants import gather
 from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.files import write_text
-from ablations.store.records import Study
-from ablations.training.finished import MOST_MAPPED_PIECES, Finished, Translator, pairs_of
+from ablations.store.jobs import file_name_of
+from ablations.store.records import Record, Study
+from ablations.training import finished, scoring
 from ablations.training.hardware import choose_device
 
 _MOST_MAPPED_LINES = 20
@@ -36,7 +31,9 @@ log = logging.getLogger(__name__)
 def translate(name: str, study: str | None, accelerator: str, maps_folder: Path | None) -> None:
     """`maps_folder` is where attention maps go, if they are wanted."""
     (found,) = lookup.find([name], study)
-    translator = Translator(Finished(found.study, found.record), _device(accelerator))
+    device = choose_device(accelerator)
+    module = finished.load_module(found.study, found.record).to(device)
+    subwords = module.subwords
     if sys.stdin.isatty():
         print("Type a sentence a line, then Ctrl-D.", file=sys.stderr)
     lines = decode_lines(sys.stdin.buffer.read(), "stdin")
@@ -45,16 +42,20 @@ def translate(name: str, study: str | None, accelerator: str, maps_folder: Path 
         raise UserError(
             f"--attention draws 1 to {_MOST_MAPPED_LINES} sentences, and stdin has {len(filled)}"
         )
-    translations = translator.translate(lines)
+    translations = scoring.translate(
+        module.model, encode_lines(lines, subwords, "stdin"), module.config.decode
+    )
     # As bytes: a translation must not depend on the locale.
-    sys.stdout.buffer.write("".join(f"{translator.text(ids)}\n" for ids in translations).encode())
+    sys.stdout.buffer.write("".join(f"{subwords.decode(ids)}\n" for ids in translations).encode())
     sys.stdout.flush()
     if maps_folder is None:
         return
     run = f"{found.row.name} seed={found.record.config.seed}, on {found.record.config.data.label()}"
     for index in filled:
-        if (attended := translator.attend(lines[index], translations[index])) is None:
-            log.warning("line %d is over %d pieces, and gets no map", index + 1, MOST_MAPPED_PIECES)
+        if (attended := finished.maps_of(module, lines[index], translations[index])) is None:
+            log.warning(
+                "line %d is over %d pieces, and gets no map", index + 1, finished.MOST_MAPPED_PIECES
+            )
             continue
         for plot in attention.plots(*attended, run):
             stem = f"{found.record.id}-{index + 1}-{plot.name}"
@@ -73,39 +74,14 @@ def evaluate(
     files, reading = _files_and_settings(arguments)
     study, runs = _chosen(study_name, variants)
     store = Evaluations(study.results, name or _name_of(files[0]))
-    device = _device(accelerator)
-    if not (present := [run for run in runs if run.weights.exists()]):
-        raise runs[0].absence()
-    sets: dict[DataConfig, tuple[HeldOut, Subwords]] = {}
-    for run in present:
-        if (data := run.record.config.data) not in sets:
-            subwords, read_as = run.subwords(), apply_changes(run.record.config, reading).data
-            sets[data] = read_held_out(files, subwords, read_as), subwords
-    done = store.read()
-    _refuse_another_set(store, present, sets, {id_: each.pairs for id_, each in done.items()})
-    for run in runs:
-        if run not in present and run.record.id not in done:
-            log.warning("%s", run.absence())
-    base = study.base().config
-    for number, run in enumerate(present, 1):
-        config = run.record.config
-        label = f"{variant_name(base, config)} seed={config.seed}"
-        if run.record.id not in done or not run.text_path(store).exists():
-            print(f"[{number}/{len(present)}] {label}", file=sys.stderr)
-            run.evaluate(*sets[config.data], store, device)
+    device, base = choose_device(accelerator), study.base().config
+    for record, texts in finished.evaluate(study, runs, files, reading, store, device):
         if export:
-            stem = re.sub(r"[^\w=.+-]", "_", label)[:150]
-            text = run.text_path(store).read_bytes().decode()
-            write_text(export / f"{stem}_{run.record.id}.txt", text)
+            stem = file_name_of(f"{variant_name(base, record.config)} seed={record.config.seed}")
+            write_text(export / f"{stem}_{record.id}.txt", texts.read_bytes().decode())
     output.show_all(study, store.name)
     where = export or f"{study.runs}/<id>/{store.name}.hyp"
     print(f"The translations are in {where}", file=sys.stderr)
-
-
-def _device(accelerator: str) -> torch.device:
-    """Set up as for a run, so that a model computes what it did when it was scored."""
-    set_numerics(torch.get_num_threads())
-    return choose_device(accelerator)
 
 
 def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Change]]:
@@ -122,7 +98,7 @@ def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Chan
     return [*map(Path, names)], changes
 
 
-def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, list[Finished]]:
+def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, list[Record]]:
     """The runs of the variants named, or of every row of the table."""
     if variants:
         found = lookup.find(variants, study_name)
@@ -138,27 +114,10 @@ def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, lis
             f'the table of "{studies[0].name}" has no finished run; train some, or name a '
             "search's run with --variant"
         )
-    return studies[0], [Finished(studies[0], r) for r in {r.id: r for r in records}.values()]
+    return studies[0], [*{record.id: record for record in records}.values()]
 
 
 def _name_of(path: Path) -> str:
     """`news` for `news.en.gz`. A run's own test set has the name `test` already."""
     name = path.name.lstrip(".").partition(".")[0]
     return f"{name}-2" if name.lower() in SPLITS else name
-
-
-def _refuse_another_set(
-    store: Evaluations,
-    runs: Sequence[Finished],
-    sets: dict[DataConfig, tuple[HeldOut, Subwords]],
-    before: dict[str, str],
-) -> None:
-    """`before` has a hash of the pairs that each run was scored on."""
-    pairs = {data: pairs_of(held_out) for data, (held_out, _) in sets.items()}
-    now = {run.record.id: pairs[run.record.config.data] for run in runs}
-    changed = any(before.get(run_id, digest) != digest for run_id, digest in now.items())
-    if changed or (before and not {*before.values()} & {*now.values()}):
-        raise UserError(
-            f'"{store.name}" already names a set of other sentences; give this one another '
-            f"--name, or delete {store.folder}"
-        )

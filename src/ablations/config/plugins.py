@@ -1,4 +1,4 @@
-"""Finding a user's own layer, `module:Class`, among installed modules or in the working folder."""
+"""Finding a user's own class, `module:Class`, among installed modules or in the working folder."""
 
 import hashlib
 import importlib
@@ -12,8 +12,11 @@ from typing import Any
 
 from ablations.errors import UserError, suggest
 
+LAYER_SETTING = '"model.encoder_layer"'
 
-def load(reference: str) -> Any:
+
+def load_subclass(reference: str, setting: str, base: type) -> Any:
+    """Import the class that the key or option `setting` names, which must derive from `base`."""
     module_name, _, name = reference.partition(":")
     try:
         with _working_folder_on_path():
@@ -23,19 +26,23 @@ def load(reference: str) -> Any:
         if missing and f"{module_name}.".startswith(f"{missing}."):
             file = f"{module_name.replace('.', '/')}.py"
             problem = f'there is no module "{module_name}"; install it, or run where {file} is'
-            raise refusal(reference, problem) from None
-        problem = f"importing it raised {explain(error, reference)}; mend that"
-        raise refusal(reference, problem) from None
+            raise refusal(reference, problem, setting) from None
+        problem = f"importing it raised {explain(error, reference)}; fix that"
+        raise refusal(reference, problem, setting) from None
     if not hasattr(module, name):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         advice = suggest(name, classes) if classes else "define it there"
         where = getattr(module, "__file__", None) or module_name
-        raise refusal(reference, f'{where} has no "{name}"; {advice}')
-    return getattr(module, name)
+        raise refusal(reference, f'{where} has no "{name}"; {advice}', setting)
+    kind = getattr(module, name)
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        package = base.__module__.partition(".")[0]
+        raise refusal(reference, f"it must be a subclass of {package}'s {base.__name__}", setting)
+    return kind
 
 
 def source_digest(reference: str) -> str | None:
-    """A hash of the module's file, which is not run. None if there is no such file here."""
+    """Return a hash of the module's file without running it, or None if it is not here."""
     try:
         with _working_folder_on_path():
             spec = find_spec(reference.partition(":")[0])
@@ -47,12 +54,12 @@ def source_digest(reference: str) -> str | None:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 
-def refusal(reference: str, problem: str) -> UserError:
-    return UserError(f'"model.encoder_layer" cannot be "{reference}": {problem}')
+def refusal(reference: str, problem: str, setting: str = LAYER_SETTING) -> UserError:
+    return UserError(f'{setting} cannot be "{reference}": {problem}')
 
 
 def explain(error: BaseException, reference: str) -> str:
-    """An error in one line, with the last place in the user's own package that it came through."""
+    """Return an error in one line, with the last place in the user's package that it passed."""
     package = reference.partition(":")[0].partition(".")[0]
     places = [
         f" at {Path(frame.f_code.co_filename).name}:{line}"
@@ -65,7 +72,7 @@ def explain(error: BaseException, reference: str) -> str:
 
 @contextmanager
 def _working_folder_on_path() -> Iterator[None]:
-    """Last, and only for a moment, so that a user's own random.py, say, shadows nothing."""
+    """Add it last, and for a moment, so that a user's own random.py, say, shadows nothing."""
     folder = str(Path.cwd())
     added = folder not in sys.path
     if added:

@@ -55,15 +55,22 @@ class Joined(Sentences):
         return np.delete(ids, inner_ends), self.lengths[indices]
 
 
-def cut(order: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
-    """Cut the indices `order` into the fewest parts that average at most `batch_tokens` tokens.
+def split_evenly(order: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Split the indices `order` into parts whose tokens are equal to within a sentence.
 
-    The parts are equal to within a sentence, so there is no small last batch with a noisy step.
+    There are fewer than `parts` if a sentence is longer than a part.
     """
     ends = lengths[order].cumsum()
-    parts = -(-ends[-1] // batch_tokens)
     part_of = (ends - 1) * parts // ends[-1]
     return np.split(order, np.flatnonzero(np.diff(part_of)) + 1)
+
+
+def cut(order: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
+    """Cut the indices `order` into the fewest batches that average at most `batch_tokens` tokens.
+
+    They are of one size, so there is no small last batch with a noisy step.
+    """
+    return split_evenly(order, lengths, -(-lengths[order].sum() // batch_tokens))
 
 
 def training_batches(

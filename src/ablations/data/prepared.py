@@ -45,10 +45,10 @@ def prepare(data: DataConfig) -> Prepared:
     return Prepared(corpus.subwords, source, target, held_out)
 
 
-def vocabulary_of(data: DataConfig, expected: str) -> Subwords:
-    """The vocabulary of a finished run, from its record's `config.data` and `vocabulary`."""
+def vocabulary_of(data: DataConfig, expected: str | None) -> Subwords:
+    """Return the corpus's vocabulary, which must have the digest that trained weights expect."""
     subwords = Encoded(data.model_copy(update={"test": False})).subwords
-    if digest(subwords.pieces()) != expected:
+    if expected not in (None, subwords.digest):
         raise UserError(
             "the vocabulary learned here is not the one that this run was trained with; use the "
             "ABLATIONS_CACHE or the version of sentencepiece that it had, or train it again"

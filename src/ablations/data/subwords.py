@@ -4,10 +4,12 @@ import io
 import re
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import sentencepiece
 
+from ablations.config import identity
 from ablations.config.tokens import BOS, EOS, PAD, UNK
 from ablations.data.batching import Sentences
 from ablations.errors import UserError
@@ -75,6 +77,11 @@ class Subwords:
     def pieces(self) -> list[str]:
         special = ["<pad>", "<unk>", "<s>", "</s>"]
         return special + self._processor.id_to_piece(self._theirs[EOS + 1 :])
+
+    @cached_property
+    def digest(self) -> str:
+        """This hash of the pieces is what a record names its vocabulary by."""
+        return identity.digest(self.pieces())
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
         """Each line's ids, ending in EOS."""

@@ -1,6 +1,7 @@
-"""A run's frozen instructions, and the files in its folder. This imports no torch."""
+"""A run's frozen instructions, and the files in its folder under `runs/`."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +11,12 @@ from pydantic import BaseModel, ConfigDict
 
 from ablations.config.identity import RECIPE
 from ablations.config.schema import Config
-from ablations.store.files import write_text
+from ablations.store.files import atomic_write, write_text
 from ablations.store.records import Failure, Record, Study
+
+
+def file_name_of(run_name: str) -> str:
+    return re.sub(r"[^\w=.+-]", "_", run_name)[:150]
 
 
 class Job(BaseModel):
@@ -20,7 +25,7 @@ class Job(BaseModel):
     study: str
     id: str
     weights_id: str
-    """The run whose folder holds the weights; they are shared if only `decode.*` differs."""
+    """This run's folder holds the weights, which are shared if only `decode.*` differs."""
     variant: str
     sweeps: tuple[str, ...]
     config: Config
@@ -29,6 +34,10 @@ class Job(BaseModel):
     @property
     def name(self) -> str:
         return f"{self.variant} seed={self.config.seed}"
+
+    @property
+    def file_name(self) -> str:
+        return file_name_of(self.name)
 
     @property
     def folder(self) -> Path:
@@ -44,8 +53,26 @@ class Job(BaseModel):
 
     @property
     def checkpoint(self) -> Path:
-        """What the run resumes from, until it has its weights."""
+        """The run resumes from this file, until it has its weights."""
         return self.weights.with_name("resume.ckpt")
+
+    @property
+    def extensions(self) -> Path:
+        """This file holds the user's callbacks and loggers, if the run was begun with any."""
+        return self.folder / "extensions.pickle"
+
+    def micro_tokens_limit(self) -> int | None:
+        """Return the size of micro-batch that the run went down to when it ran out of memory."""
+        with suppress(FileNotFoundError, ValueError):
+            return int(self.checkpoint.with_name("micro_tokens").read_text())
+        return None
+
+    def limit_micro_tokens(self, tokens: int) -> None:
+        write_text(self.checkpoint.with_name("micro_tokens"), str(tokens))
+
+    def remove_resume_state(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)
+        self.checkpoint.with_name("micro_tokens").unlink(missing_ok=True)
 
     def link_shared_weights(self) -> None:
         with suppress(OSError):  # they are the run's own, or the file system has no links
@@ -54,7 +81,7 @@ class Job(BaseModel):
             )
 
     def lock(self) -> FileLock:
-        """Held while the weights are trained or scored. The system frees it if its holder dies."""
+        """Hold this to train or score the weights. The system frees it if its holder dies."""
         return FileLock(self.weights.with_name("lock"))
 
     def is_locked(self) -> bool:
@@ -69,7 +96,7 @@ class Job(BaseModel):
             return False
 
     def outcome(self) -> Record | Failure | None:
-        """A record counts only if it has the test scores that the config asks for."""
+        """Return how the run ended. A record counts only if it has the wanted test scores."""
         study, test = Study(self.study), self.config.data.test
         record = study.record(self.id)
         if record and (
@@ -79,7 +106,7 @@ class Job(BaseModel):
         return study.failure(self.id)
 
     def identity(self) -> dict[str, Any]:
-        """The fields that a record and a failure share."""
+        """Return the fields that a record and a failure share."""
         return {
             "id": self.id,
             "config": self.config,
@@ -95,22 +122,25 @@ class Job(BaseModel):
         Study(self.study).save_failure(failure)
         return failure
 
-    def begin(self) -> None:
-        """Forget how an earlier try ended, and leave word of the run for `status`."""
+    def begin(self, extensions: bytes = b"") -> None:
+        """Forget how an earlier attempt ended, and store the job for `status` and for its ranks."""
         Study(self.study).forget_failure(self.id)
-        for name in ("progress.json", "warnings"):
+        for name in ("progress.json", "warnings", self.extensions.name):
             (self.folder / name).unlink(missing_ok=True)
         write_text(self.folder / "job.json", self.model_dump_json(), durable=False)
+        if extensions:
+            with atomic_write(self.extensions) as file:
+                file.write(extensions)
 
     def progress(self) -> dict[str, float]:
-        """The latest point of the run's training, if it has got that far."""
+        """Return the latest point of the run's training, if it has got that far."""
         try:
             return json.loads((self.folder / "progress.json").read_bytes())
         except (FileNotFoundError, ValueError):
             return {}
 
     def history(self) -> list[dict[str, float]]:
-        """Every point so far. Those that a resumed run repeats count once."""
+        """Return every point so far. Those that a resumed run repeats count once."""
         points = {}
         for line in self._lines("history.jsonl"):
             with suppress(ValueError):  # cut off
@@ -123,18 +153,19 @@ class Job(BaseModel):
         self._append("history.jsonl", json.dumps(point))
 
     def warnings(self) -> list[str]:
-        """What the run wants its user to know."""
+        """Return what the run wants its user to know."""
         return self._lines("warnings")
 
     def warn(self, message: str) -> None:
         self._append("warnings", " ".join(message.split()))
 
-    def tidy(self) -> None:
+    def remove_partial_files(self) -> None:
         """Remove the files that a killed process left half written. Hold the lock."""
         study = Study(self.study)
         halves = [*self.weights.parent.glob(".*.ckpt.*.partial"), *self.folder.glob(".*.partial")]
         for path in (*halves, *study.results.glob(f"*/.{self.id}.*.partial")):
-            if not path.name.startswith(".job.json"):  # a coordinator writes that, without the lock
+            # A coordinator writes these two, without the lock.
+            if not path.name.startswith((".job.json", f".{self.extensions.name}")):
                 path.unlink(missing_ok=True)
 
     def _lines(self, name: str) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from filelock import FileLock
 from pydantic import Field
 
 from ablations.config.schema import Config
@@ -118,6 +119,9 @@ class Record(Outcome):
     def device_seconds(self) -> float:
         return self.metrics["train_seconds"] * self.devices
 
+    def logged_metrics(self) -> dict[str, float]:
+        return {logged_name(name): value for name, value in without_test(self.metrics).items()}
+
 
 class Failure(Outcome):
     """`failures/<id>.json`. A crashed run is tried again; a diverged one only on request.
@@ -128,6 +132,11 @@ class Failure(Outcome):
     kind: Literal["diverged", "crashed", "pruned"]
     step: int
     cause: str
+
+
+def logged_name(name: str) -> str:
+    """Turn `dev_bleu` into `dev/bleu`, by which loggers group their panels."""
+    return name.replace("_", "/", 1) if name.startswith(("train_", "dev_", "test_")) else name
 
 
 def without_test(metrics: dict[str, int | float]) -> dict[str, int | float]:
@@ -156,6 +165,10 @@ class Study:
 
     def exists(self) -> bool:
         return (self.results / "study.json").exists()
+
+    def lock(self) -> FileLock:
+        """Hold this to change the study's own files, as another command may be doing so too."""
+        return FileLock(self.runs / "study.lock")
 
     def weights(self, run_id: str) -> Path:
         return self.runs / run_id / _WEIGHTS
@@ -193,6 +206,9 @@ class Study:
 
     def failure(self, run_id: str) -> Failure | None:
         return read_if_valid(self.results / "failures" / f"{run_id}.json", Failure)
+
+    def outcome(self, run_id: str) -> Record | Failure | None:
+        return self.record(run_id) or self.failure(run_id)
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
         """A record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def choose_base(
     config: str | Path | Config, overrides: Sequence[Change], study: str | None
 ) -> tuple[Study, Config]:
-    """The study and its base config, with its files pinned. The seed is still the config's own."""
+    """Return the study and its base config, with pinned files and still with its own seed."""
     if isinstance(config, Config):  # it may have been altered, unchecked, with `model_copy`
         written = apply_changes(Config(), read_changes(config.model_dump(warnings=False), "config"))
         name = _name_of(written)
@@ -49,7 +49,7 @@ def choose_base(
 
 
 def pinned(config: Config, changes: Sequence[Change] = ()) -> Config:
-    """`config` with digests in place of paths. `changes` made it, and must not come to nothing."""
+    """Put digests in place of the config's paths. The `changes` to it must have an effect."""
     data = pin(config.data)
     for change in changes:
         if change.key == "data.test" and config.data.test and not data.test:
@@ -63,13 +63,13 @@ def pinned(config: Config, changes: Sequence[Change] = ()) -> Config:
 
 
 def _changed(old: Config, new: Config, new_pinned: Config) -> dict[str, Any]:
-    """What a study's name is made from: files count by their content, not by their paths."""
+    """Return what a study's name is made from. Files count by their content, not their paths."""
     values = new_pinned.flat()
     return {key: values[key] for key in identity.differences(old, new) if key not in _READING_KEYS}
 
 
 def _name_of(config: Config) -> str:
-    """That of a config file with the same settings, so that both find the same runs."""
+    """Name a config after a file with the same settings, so that both find the same runs."""
     for name in known_names("config"):
         with suppress(UserError):
             if not identity.differences(read_config(name), config):
@@ -78,7 +78,7 @@ def _name_of(config: Config) -> str:
 
 
 def check_base(study: Study, base: Config) -> None:
-    """Other files are no other base: they change the fingerprint, which makes old runs stale."""
+    """Refuse another base than the stored one. Other data files only make the old runs stale."""
     stored = study.base().config if study.exists() else base
     free = {"data.train", "data.dev"}
     if stored.data.dev != base.data.dev:

@@ -8,22 +8,21 @@ from dataclasses import dataclass, field
 from rich.console import Console
 
 from ablations.errors import RunFailed
+from ablations.launch import Executor
+from ablations.launch.local import LocalExecutor
+from ablations.launch.options import Options
+from ablations.launch.ranks import TAKEN
+from ablations.launch.slots import choose_slots
+from ablations.launch.slurm import SlurmExecutor
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record
 from ablations.store.trials import score_of
-from ablations.sweeps import preflight
-from ablations.sweeps.executor import Executor
-from ablations.sweeps.grid_driver import GridDriver
-from ablations.sweeps.local import LocalExecutor
-from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.progress import SweepProgress
-from ablations.sweeps.search_driver import SearchDriver
-from ablations.sweeps.slots import choose_slots
-from ablations.sweeps.slurm import SlurmExecutor
+from ablations.sweeps.requests import preflight
+from ablations.sweeps.search import OPEN_AT_ONCE, SearchDriver
 from ablations.sweeps.states import all_configs, is_settled, unfinished
-from ablations.sweeps.storage import Storage
-from ablations.training.crew import TAKEN
+from ablations.sweeps.storage import GridViews, Storage
 
 _MOST_HELD_UP = 16
 """No points are drawn while more runs than this wait for weights that others are training."""
@@ -31,49 +30,51 @@ _MOST_HELD_UP = 16
 log = logging.getLogger(__name__)
 
 
-def carry_out(
+def run_sweep(
     plan: Plan,
     console: Console,
     options: Options,
     after_round: Callable[[], None] = lambda: None,
     tried: Collection[str] = (),
 ) -> set[str]:
-    """Train what is missing, but for the runs already `tried`, and give the ids of what was.
+    """Train what is missing, but for the runs already `tried`, and return the ids of what was.
 
     `after_round` is called as each seed of the grids but the last is completed.
     """
+    if (options.sampler or options.pruner) and not plan.searches:
+        log.warning("a grid trains each of its points in full, so it uses no sampler or pruner")
     queue = [job for job in unfinished(plan, retry=options.retry) if job.id not in tried]
     executor: Executor | None = None
     if options.executor == "slurm" and (queue or plan.searches):
-        executor = SlurmExecutor(plan, options)
+        drawn = sum(OPEN_AT_ONCE * max(1, len(search.seeds)) for search in plan.searches)
+        executor = SlurmExecutor(plan.study, options.jobs or len(plan.jobs) + drawn, options)
     elif queue or plan.searches:
-        executor = LocalExecutor(choose_slots(all_configs(plan), options))
+        executor = LocalExecutor(choose_slots(all_configs(plan), options), options.extensions)
     storage = Storage(plan, options.storage)
-    preflight.check(plan, retry=options.retry)
+    preflight(plan, retry=options.retry)
     plan.save()
-    grids = GridDriver(plan, storage)
+    grids = GridViews(plan, storage)
     if executor is None:
         return set()
-    searches = [
-        SearchDriver(plan, plan.sweeps[search.name], search, storage, options)
-        for search in plan.searches
-    ]
+    searches = [SearchDriver(plan, search, storage, options) for search in plan.searches]
     with closing(executor), SweepProgress(console, plan, queue, executor) as progress:
-        work = _Work(plan, options, queue, executor, grids, searches, progress, set(tried))
-        work.run(after_round)
+        coordinator = _Coordinator(
+            plan, options, queue, executor, grids, searches, progress, set(tried)
+        )
+        coordinator.run(after_round)
     if troubles := [search.trouble for search in searches if search.trouble]:
-        raise RunFailed(f"{troubles[0]}; mend that, and the same command carries on")
-    return work.ended - set(tried)
+        raise RunFailed(f"{troubles[0]}; fix that, and the same command carries on")
+    return coordinator.ended - set(tried)
 
 
 @dataclass
-class _Work:
+class _Coordinator:
     plan: Plan
     options: Options
     queue: list[Job]
-    """The grids' runs that have not started."""
+    """These are the grids' runs that have not started."""
     executor: Executor
-    grids: GridDriver
+    grids: GridViews
     searches: list[SearchDriver]
     progress: SweepProgress
     ended: set[str]
@@ -83,7 +84,7 @@ class _Work:
     def run(self, after_round: Callable[[], None]) -> None:
         self._drop_reached_grids()
         self._take_over()
-        watching = any(sweep.ladder for sweep in self.plan.sweeps.values())
+        watching = any(search.pruner for search in self.searches)
         while not self.giving_up and (self._fill() or self._take_over()):
             round_before = self._round()
             for job, ending in self.executor.wait(0.1 if watching else 0.5):
@@ -106,7 +107,7 @@ class _Work:
         return [job for job in (*self.queue, *drawn) if job.id not in running]
 
     def _fill(self) -> bool:
-        """Start what there is room for. False if there is nothing to do or to wait for."""
+        """Start what there is room for. Return False if there is nothing to do or to wait for."""
         while len(self.executor.running) < self.executor.width:
             waiting, busy = self._waiting(), {job.weights_id for job in self.executor.running}
             free = (j for j in waiting if j.weights_id not in busy and self.executor.can_start(j))
@@ -128,14 +129,14 @@ class _Work:
         if is_settled(job, retry=self.options.retry):  # by another command, meanwhile
             self.progress.skip(job)
             return
-        self.grids.ask(job)
+        self.grids.start(job)
         self.executor.start(job)
         self.progress.start(job)
 
     def _end(self, job: Job, ending: str) -> None:
         outcome = job.outcome()
         if outcome is None and job.id in self.pruned:
-            job.checkpoint.unlink(missing_ok=True)
+            job.remove_resume_state()
             outcome = job.fail("pruned", "it fell behind the search's other runs")
         if outcome is None and ending == TAKEN:
             self.progress.put_back(job)
@@ -143,7 +144,7 @@ class _Work:
             return
         outcome = outcome or job.fail("crashed", ending)
         self.ended.add(job.id)
-        self.grids.tell(job, outcome)
+        self.grids.end(job, outcome)
         self.progress.end(job, outcome)
         if isinstance(outcome, Failure) and outcome.kind != "pruned":
             self.giving_up |= self.options.fail_fast

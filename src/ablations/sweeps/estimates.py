@@ -7,17 +7,16 @@ from typing import NamedTuple
 import joblib
 
 from ablations.config.schema import Config
+from ablations.launch.options import Options
+from ablations.launch.slots import choose_slots
 from ablations.store.records import Record
 from ablations.store.trials import trials_of
-from ablations.sweeps.options import Options
-from ablations.sweeps.planning import Plan
-from ablations.sweeps.sampling import examples
-from ablations.sweeps.slots import choose_slots
+from ablations.sweeps.planning import Plan, examples
 from ablations.sweeps.states import all_configs, all_jobs, is_settled
 from ablations.training.placement import Slot, rough_size, rough_work
 
 _OTHER_BYTES = 500_000
-"""A run's translations, logs and record."""
+"""A run's translations, logs and record take about this much."""
 
 
 class Estimate(NamedTuple):
@@ -25,12 +24,12 @@ class Estimate(NamedTuple):
     at_once: int
     seconds: float
     disk_bytes: int
-    """At the peak, with the checkpoints of the runs in progress."""
+    """This is the peak, with the checkpoints of the runs in progress."""
     basis: str
 
 
 def estimate(plan: Plan, options: Options) -> Estimate | None:
-    """None if nothing is left. A search without a `run_cap` adds nothing."""
+    """Return None if nothing is left. A search without a `run_cap` adds nothing."""
     left = _left(plan, options)
     if not left:
         return None
@@ -59,7 +58,7 @@ def estimate(plan: Plan, options: Options) -> Estimate | None:
 
 
 def _left(plan: Plan, options: Options) -> list[tuple[Config, float]]:
-    """Each set of weights that is still to be trained, with the share of its steps that is."""
+    """Return each set of weights that is still to be trained, with the share of its steps left."""
     jobs = (job for job in all_jobs(plan) if not is_settled(job, retry=options.retry))
     left = []
     for job in {job.weights_id: job for job in jobs if not job.weights.exists()}.values():
@@ -75,7 +74,7 @@ def _left(plan: Plan, options: Options) -> list[tuple[Config, float]]:
 
 
 def _rates(records: list[Record]) -> dict[int, float]:
-    """Device-seconds for a unit of work, by the work of the runs that show it."""
+    """Return the device-seconds for a unit of work, by the work of the runs that show it."""
     found: dict[int, list[float]] = {}
     for record in records:
         work, metrics = rough_work(record.config), record.metrics

@@ -4,17 +4,21 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic_core import to_jsonable_python
 
 from ablations.config.changes import Change
+from ablations.config.identity import digest
 from ablations.config.schema import SECTIONS
 from ablations.config.yaml_files import GROUPS, SWEEPS, find_yaml, place_of, read_mapping
 from ablations.errors import UserError, suggest
-from ablations.sweeps.goals import DEFAULT_GOAL, Goal, Ladder, read_goal, read_ladder
+from ablations.store.files import is_plain_name
 from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
 
 MAX_POINTS = 10_000
@@ -26,8 +30,46 @@ _ONLY_FOR_WANDB = (
     *("program", "command", "name", "description", "project", "entity", "metrics"),
     *("controller", "job", "image_uri", "scheduler", "apiVersion", "kind"),
 )
+_CURVES = ("dev/ppl", "train/loss")
+_FINAL = ("dev/bleu", "dev/chrf", "train/seconds", "tokens_per_s", "peak_memory_mb", "params")
+_METRIC = {
+    "name": (*_CURVES, *_FINAL),
+    "goal": ("minimize", "maximize"),
+    "impute": ("worst", "best", "latest"),
+    "impute_while_running": ("false", "worst", "best", "latest"),
+}
 
 log = logging.getLogger(__name__)
+
+
+class Goal(NamedTuple):
+    metric: str
+    """It is named as in a record, such as `dev_bleu`."""
+    maximize: bool
+    target: float | None = None
+    impute: str = "worst"
+    impute_while_running: str = "false"
+
+    def is_reached(self, score: float) -> bool:
+        if self.target is None:
+            return False
+        return score >= self.target if self.maximize else score <= self.target
+
+    @property
+    def watched(self) -> "Goal":
+        """Early stopping goes by this goal, as a score that exists only at the end is no guide."""
+        return self if self.metric.replace("_", "/") in _CURVES else Goal("dev_ppl", False)
+
+
+DEFAULT_GOAL = Goal("dev_bleu", True)
+
+
+class Hyperband(NamedTuple):
+    """A sweep's `early_terminate`. A rung counts the times that the metric has been logged."""
+
+    rungs: tuple[int, ...]
+    eta: float
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -37,13 +79,13 @@ class Sweep:
     method: Literal["grid", "random", "bayes"]
     parameters: list[Parameter]
     goal: Goal
-    ladder: Ladder | None
+    hyperband: Hyperband | None
     run_cap: int | None
 
     @property
     def is_search(self) -> bool:
         """Stopping runs early would bias a comparison, so a grid that does is a search too."""
-        return self.method != "grid" or self.ladder is not None
+        return self.method != "grid" or self.hyperband is not None
 
     @property
     def axes(self) -> dict[str, dict[str, Any]]:
@@ -51,14 +93,14 @@ class Sweep:
 
     @property
     def draws(self) -> list[dict[str, Any]]:
-        """A grid's, in W&B's order."""
+        """These are a grid's draws, in W&B's order."""
         keys = [parameter.key for parameter in self.parameters]
         grid = itertools.product(*(parameter.draws for parameter in self.parameters))
         return [dict(zip(keys, each, strict=True)) for each in itertools.islice(grid, self.run_cap)]
 
     @property
     def points(self) -> list[list[Change]]:
-        """A grid's."""
+        """These are the changes that each of a grid's points makes."""
         return [self.changes(self.point(drawn)) for drawn in self.draws]
 
     def point(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,13 +110,37 @@ class Sweep:
         return [change for each in self.parameters for change in each.changes(point[each.key])]
 
 
-def read_sweeps(names: Iterable[str | Path]) -> list[Sweep]:
+SweepSource = str | Path | Mapping[str, Any]
+"""A sweep is given by its name, its path, or its content."""
+
+
+def read_sweeps(sources: Iterable[SweepSource]) -> list[Sweep]:
     paths: dict[str, Path] = {}
-    for name in (part for given in names for part in _BUNDLES.get(str(given), [given])):
-        path = find_yaml(name, "sweep", aliases=_BUNDLES)
-        if not paths.setdefault(path.stem, path).samefile(path):
-            raise UserError(f'{path} and {paths[path.stem]} are both "{path.stem}"; rename one')
-    return [parse_sweep(name, read_mapping(path), str(path)) for name, path in paths.items()]
+    sweeps: dict[str, Sweep] = {}
+    for source in sources:
+        if isinstance(source, Mapping):
+            sweep = _parse_mapping(source)
+            if sweeps.setdefault(sweep.name, sweep).content != sweep.content:
+                raise UserError(f'two sweeps are both "{sweep.name}"; give each its own "name"')
+            continue
+        for name in _BUNDLES.get(str(source), [source]):
+            path = find_yaml(name, "sweep", aliases=_BUNDLES)
+            if path.stem not in sweeps:
+                paths[path.stem] = path
+                sweeps[path.stem] = parse_sweep(path.stem, read_mapping(path), str(path))
+            elif not (path.stem in paths and paths[path.stem].samefile(path)):
+                other = paths.get(path.stem, "a dict")
+                raise UserError(f'{path} and {other} are both "{path.stem}"; rename one')
+    return list(sweeps.values())
+
+
+def _parse_mapping(given: Mapping[str, Any]) -> Sweep:
+    """Without a `name`, a sweep is named after what it varies, so that a higher cap extends it."""
+    content = to_jsonable_python(given, fallback=lambda value: np.asarray(value).tolist())
+    name = content.get("name") or f"sweep-{digest([content.get('parameters')], 6)}"
+    if not isinstance(name, str) or not is_plain_name(name) or len(name.encode()) > 100:
+        raise UserError(f'"{name}" cannot name a sweep; use a file name such as my-sweep')
+    return parse_sweep(name, content, f'the sweep "{name}"')
 
 
 def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
@@ -90,20 +156,20 @@ def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
         raise UserError(f'{place}: "run_cap" needs a whole number from 1 up')
     if method == "grid" and (size := math.prod(map(_size, parameters))) > MAX_POINTS:
         raise UserError(f"{source}: {size:,} points are over the limit of {MAX_POINTS:,}; split it")
-    ladder = read_ladder(content, source) if content.get("early_terminate") else None
+    hyperband = _read_hyperband(content, source) if content.get("early_terminate") else None
     metric, goal = content.get("metric"), DEFAULT_GOAL
-    if ladder or method == "bayes" or (method == "random" and metric):
-        goal = read_goal(content, source)
+    if hyperband or method == "bayes" or (method == "random" and metric):
+        goal = _read_goal(content, source)
     elif isinstance(metric, Mapping) and "target" in metric:
         try:
-            goal = read_goal(content, source)
+            goal = _read_goal(content, source)
         except UserError as error:  # a grid can do without its metric
             log.warning("%s; the target is ignored", error)
-    return Sweep(name, content, method, parameters, goal, ladder, cap and int(cap))
+    return Sweep(name, content, method, parameters, goal, hyperband, cap and int(cap))
 
 
 def parse_point(text: str) -> list[Change]:
-    """The changes in one point of a sweep, which a W&B agent passes as JSON."""
+    """Return the changes in one point of a sweep, which a W&B agent passes as JSON."""
     place = "the trial's JSON"
     pairs = point_values(text).items()
     return [change for key, value in pairs for change in changes_of(key, value, place, place)]
@@ -135,3 +201,62 @@ def _check_keys(content: Mapping[Any, Any], source: str) -> None:
         if str(key).partition(".")[0] in ("seed", *SECTIONS):
             raise UserError(f'{place}: unknown key "{key}"; indent it under "parameters"')
         log.warning('%s: unknown key "%s" is ignored', place, key)
+
+
+def _read_goal(content: Mapping[Any, Any], source: str) -> Goal:
+    block = _block(
+        content, source, "metric", [*_METRIC, "target"], "{name: dev/bleu, goal: maximize}"
+    )
+    words = {"name": "", "goal": "minimize", "impute": "worst", "impute_while_running": "false"}
+    words |= {key: str(block[key]).lower() for key in _METRIC if key in block}
+    if words["name"].replace("_", "/", 1) in _METRIC["name"]:
+        words["name"] = words["name"].replace("_", "/", 1)
+    for key, choices in _METRIC.items():
+        if words[key] not in choices:
+            place, advice = place_of(source, block, key), suggest(words[key], choices)
+            raise UserError(f'{place}: the metric\'s {key} cannot be "{words[key]}"; {advice}')
+    if "goal" not in block and words["name"] in ("dev/bleu", "dev/chrf"):
+        raise UserError(
+            f"{place_of(source, block, 'name')}: W&B's default is to minimize, which would seek "
+            'the worst translations; add "goal: maximize"'
+        )
+    if not is_number(block.get("target", 0)):
+        raise UserError(f'{place_of(source, block, "target")}: "target" needs a number')
+    name, goal, *impute = words.values()
+    return Goal(name.replace("/", "_"), goal == "maximize", block.get("target"), *impute)
+
+
+def _read_hyperband(content: Mapping[Any, Any], source: str) -> Hyperband:
+    known = ("type", "min_iter", "max_iter", "s", "eta", "strict")
+    block = _block(content, source, "early_terminate", known, "{type: hyperband, min_iter: 2}")
+
+    def check(key: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise UserError(f'{place_of(source, block, key)}: "early_terminate" needs {wanted}')
+
+    check("type", block.get("type") == "hyperband", '"type: hyperband"')
+    eta, strict = block.get("eta", 3), block.get("strict", True)
+    check("eta", is_number(eta) and eta > 1, 'an "eta" above 1')
+    check("strict", isinstance(strict, bool), 'true or false for "strict"')
+    for key in ("max_iter", "s") if "max_iter" in block else ("min_iter",):
+        value = block.get(key, 0)
+        check(key, is_number(value) and value >= 1, '"min_iter", or "max_iter" and "s", from 1 up')
+    # Exponents are capped where rungs lie far beyond any run's length, or below 1.
+    most = min(1000, int(math.log(2**40, eta)) + 1)
+    if "max_iter" in block:
+        rungs = [block["max_iter"] / eta**k for k in range(1, min(int(block["s"]), most) + 1)]
+    else:
+        rungs = [block["min_iter"] * eta**k for k in range(most)]
+    return Hyperband(tuple(sorted({int(rung) for rung in rungs if rung >= 1})), eta, strict)
+
+
+def _block(
+    content: Mapping[Any, Any], source: str, name: str, known: Sequence[str], example: str
+) -> Mapping[Any, Any]:
+    if not isinstance(block := content.get(name), Mapping):
+        raise UserError(f"{place_of(source, content, name)}: this sweep needs `{name}: {example}`")
+    for key in block:
+        if key not in known:
+            place = place_of(source, block, key)
+            raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), known)}')
+    return block

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import math
+import random
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-
-from filelock import FileLock
 
 from ablations.config import identity
 from ablations.config.changes import Change
@@ -17,9 +18,9 @@ from ablations.store.jobs import Job
 from ablations.store.records import Base, Grid, Search, Study, Trial
 from ablations.sweeps.bases import base_of, check_base, variant
 from ablations.sweeps.files import Sweep
-from ablations.sweeps.sampling import examples
 
 DEFAULT_SEEDS = 3
+_TRIES, _EXAMPLES = 1000, 32
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Plan:
     study: Study
     base: Base
     jobs: list[Job]
-    """Each run of the grids once, all of one seed before the next."""
+    """Each run of the grids is listed once, and all of one seed before the next."""
     grids: list[Grid] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
     """Their runs are not known until they are drawn."""
@@ -37,7 +38,7 @@ class Plan:
 
     def save(self) -> None:
         self.study.runs.mkdir(parents=True, exist_ok=True)
-        with self.lock():
+        with self.study.lock():
             check_base(self.study, self.base.config)
             self.study.save_base(self.base)
             before = {grid.name: grid.variants for grid in self.study.grids()}
@@ -54,10 +55,6 @@ class Plan:
                     message = 'the search "%s" or its seeds have changed, so it draws afresh'
                     log.warning(message, search.name)
                 self.study.save_search(search)
-
-    def lock(self) -> FileLock:
-        """Another command may be starting the study too."""
-        return FileLock(self.study.runs / "study.lock")
 
 
 def plan_sweeps(study: Study, config: Config, sweeps: Iterable[Sweep], seeds: int | None) -> Plan:
@@ -81,13 +78,13 @@ def plan_sweeps(study: Study, config: Config, sweeps: Iterable[Sweep], seeds: in
 
 
 def plan_run(study: Study, config: Config, changes: Sequence[Change]) -> Plan:
-    """One run, as a variant in the study."""
+    """Plan one run, as a variant in the study."""
     base = base_of(config)
     return Plan(study, base, [job_of(study, base, variant(config, changes), [])])
 
 
 def seed_axis(sweep: Sweep) -> str | None:
-    """Where the sweep sets the seed, if it does."""
+    """Return where the sweep sets the seed, if it does."""
     for parameter in sweep.parameters:
         listed = [parameter.value(choice) for choice in parameter.axis.get("choices", ())]
         changes = (change for value in listed or [0] for change in parameter.changes(value))
@@ -97,7 +94,7 @@ def seed_axis(sweep: Sweep) -> str | None:
 
 
 def grid_of(base: Base, sweep: Sweep, seeds: list[int]) -> tuple[Grid, list[Config]]:
-    """With its runs, base's among them. Without `seeds`, each point brings its own."""
+    """Return the grid and its runs, base's among them. Without `seeds`, each point has its own."""
     points = [variant(base.config, point) for point in sweep.points]
     rounds = seeds or sorted({point.seed for point in points})
     runs = [base.config.resolved().with_seed(seed) for seed in rounds]
@@ -114,7 +111,7 @@ def search_of(base: Base, sweep: Sweep, seeds: list[int]) -> Search:
         sweep.method,
         {p.key: p.spec for p in sweep.parameters},
         sweep.goal[:2],
-        sweep.ladder,
+        sweep.hyperband,
         seeds,
     ]
     version = [_plain(asked), identity.run_id(base.config, base.fingerprint)]
@@ -132,26 +129,61 @@ def search_of(base: Base, sweep: Sweep, seeds: list[int]) -> Search:
 
 def new_trial(
     plan: Plan,
-    sweep: Sweep,
     search: Search,
     point: Mapping[str, Any],
     drawn: dict[str, Any],
     number: int,
     key: str,
-) -> tuple[Trial, list[Job]]:
+) -> Trial:
     fields: dict[str, Any] = {}
     try:
-        jobs = trial_jobs(plan, sweep, search, point)
+        jobs = trial_jobs(plan, search, point)
     except UserError as error:  # such as heads that do not divide the width that was drawn
         jobs, fields = [], {"dropped": "invalid", "cause": str(error).partition(": ")[2]}
     fields |= {"search": search.name, "version": search.version, "key": key, "number": number}
-    return Trial(**fields, point=_plain(point), drawn=drawn, runs=[job.id for job in jobs]), jobs
+    return Trial(**fields, point=_plain(point), drawn=drawn, runs=[job.id for job in jobs])
 
 
-def trial_jobs(plan: Plan, sweep: Sweep, search: Search, point: Mapping[str, Any]) -> list[Job]:
+def trial_jobs(plan: Plan, search: Search, point: Mapping[str, Any]) -> list[Job]:
+    sweep = plan.sweeps[search.name]
     config = variant(plan.base.config, sweep.changes(point))
     runs = (config.with_seed(seed) for seed in search.seeds or [config.seed])
     return [job_of(plan.study, plan.base, run, [sweep.name]) for run in runs]
+
+
+def examples(sweep: Sweep, base: Config) -> list[Config]:
+    """Return configs that the search may draw, with each of its listed values in at least one.
+
+    A search that can draw no valid config is refused, and so is a value that is never valid.
+    """
+    axes, generator = sweep.axes, random.Random(0)
+
+    def example(fixed: dict[str, Any]) -> Config:
+        for _ in range(_TRIES - 1):
+            with suppress(UserError):
+                return variant(
+                    base, sweep.changes(sweep.point(_draw_uniformly(axes, generator) | fixed))
+                )
+        return variant(base, sweep.changes(sweep.point(_draw_uniformly(axes, generator) | fixed)))
+
+    listed = [{key: choice} for key, axis in axes.items() for choice in axis.get("choices", ())]
+    return [example(fixed) for fixed in (*listed, *[dict[str, Any]()] * _EXAMPLES)]
+
+
+def _draw_uniformly(
+    axes: Mapping[str, Mapping[str, Any]], generator: random.Random
+) -> dict[str, Any]:
+    """Draw without Optuna, which is too slow for the thousands of tries that this may take."""
+
+    def one(axis: Mapping[str, Any]) -> Any:
+        if "choices" in axis:
+            return generator.choice(axis["choices"])
+        low, high = axis["low"], axis["high"]
+        if axis.get("log"):
+            return min(high, max(low, math.exp(generator.uniform(math.log(low), math.log(high)))))
+        return generator.randint(low, high) if axis.get("whole") else generator.uniform(low, high)
+
+    return {key: one(axis) for key, axis in axes.items()}
 
 
 def job_of(study: Study, base: Base, config: Config, sweeps: Iterable[str]) -> Job:

@@ -9,9 +9,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from ablations.launch import Executor
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record
-from ablations.sweeps.executor import Executor
 from ablations.sweeps.planning import Plan
 from ablations.training.placement import rough_work
 
@@ -114,7 +114,7 @@ class SweepProgress:
             self._last_line = time.monotonic()
 
     def _time_left(self, points: dict[str, dict[str, float]]) -> str:
-        """Scales the pace so far by the size of each set of weights that is still to be trained."""
+        """Scale the pace so far by the size of each set of weights that is still to be trained."""
         untrained = (job for job in self._left.values() if job.weights_id not in self._trained)
         work_left = {job.weights_id: float(rough_work(job.config)) for job in untrained}
         work, seconds = self._work_done, self._seconds_spent

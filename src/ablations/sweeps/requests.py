@@ -1,20 +1,28 @@
-"""What a user asks for, as a plan. With no config named it is `quick`, or failing that `toy`."""
+"""What a user asks for, as a plan, and the checks that come before any of it is trained.
+
+With no config named it is `quick`, or failing that `toy`.
+"""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from ablations.config.changes import Change, apply_changes
 from ablations.config.loading import read_config
 from ablations.config.paths import FILE_KEYS, is_pinned
+from ablations.config.plugins import source_digest
 from ablations.config.schema import Config, DataConfig
+from ablations.config.tokens import MAX_PIECES
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
 from ablations.sweeps.bases import choose_base, pinned
-from ablations.sweeps.files import Sweep, read_sweeps
+from ablations.sweeps.files import Sweep, SweepSource, read_sweeps
 from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
-from ablations.sweeps.states import configs_to_train
+from ablations.sweeps.states import configs_to_train, unfinished
 
 DEFAULT, FALLBACK = "quick", "toy"
 
@@ -24,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def sweeps(
-    names: Sequence[str | Path],
+    names: Sequence[SweepSource],
     config: ConfigSource | None,
     overrides: Sequence[Change],
     study: str | None,
@@ -32,7 +40,7 @@ def sweeps(
     *,
     needs_data: bool = True,
 ) -> Plan:
-    """The overrides make a new base."""
+    """Plan some sweeps. The overrides make a new base."""
     if seeds is not None and seeds < 1:
         raise UserError(f"seeds cannot be {seeds}; use 1 or more")
     files = read_sweeps(names)
@@ -50,7 +58,7 @@ def sweeps(
 
 
 def one_run(config: ConfigSource | None, overrides: Sequence[Change], study: str | None) -> Plan:
-    """The overrides make a variant."""
+    """Plan one run. The overrides make a variant."""
 
     def make_plan(config: ConfigSource, study: str | None) -> Plan:
         return plan_run(*choose_base(config, [], study), overrides)
@@ -59,7 +67,7 @@ def one_run(config: ConfigSource | None, overrides: Sequence[Change], study: str
 
 
 def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig:
-    """The data that a sweep with the same arguments would train on, pinned."""
+    """Return the data that a sweep with the same arguments would train on, pinned."""
 
     def data_of(config: str | Path) -> DataConfig:
         return pinned(apply_changes(read_config(config), overrides), overrides).data
@@ -110,3 +118,43 @@ def _plan_or_fall_back(
                 plan.study.name,
             )
     return plan
+
+
+def preflight(plan: Plan, *, retry: bool) -> None:
+    """Refuse what would fail later, and prepare the corpus. A refusal leaves nothing behind."""
+    for job in unfinished(plan, retry=retry):
+        # An unfinished run that has a record only lacks test scores, which need its weights.
+        if plan.study.record(job.id) and not job.weights.exists():
+            raise UserError(
+                f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
+                f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
+            )
+    configs = configs_to_train(plan, retry=retry)
+    for model in dict.fromkeys(config.model for config in configs if config.model.has_plugin):
+        from ablations.model.mixers.plugin import check_plugin
+
+        check_plugin(model)
+    _mention_edited_layers(plan)
+    learned = {config.data for config in configs if config.model.positions == "learned"}
+    for data in dict.fromkeys(config.data for config in configs):
+        corpus = prepare(data)
+        longest = np.maximum(corpus.source.lengths, corpus.target.lengths)
+        if data in learned and (count := (longest > MAX_PIECES).sum()):
+            message = "%d training pair(s) run past the %d learned positions, and share the last"
+            log.warning(message, count, MAX_PIECES)
+
+
+def _mention_edited_layers(plan: Plan) -> None:
+    """A run's id holds the name of a user's layer, not its code."""
+    outdated: Counter[str] = Counter()
+    for job in plan.jobs:
+        if job.config.model.has_plugin and (record := plan.study.record(job.id)):
+            layer = job.config.model.encoder_layer
+            outdated[layer] += source_digest(layer) not in (None, record.provenance["layer_source"])
+    for layer, count in (+outdated).items():
+        log.warning(
+            'the file of "%s" has changed since %d of its runs were trained; if the layer now '
+            "computes something else, give its class a new name",
+            layer,
+            count,
+        )

@@ -1,23 +1,24 @@
-"""Where each run of a plan stands."""
+"""Where each run of a plan or of a stored study stands."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
 
+from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config, ModelConfig
 from ablations.errors import RunFailed, UserError
 from ablations.store.jobs import Job
-from ablations.store.records import Failure, Record
+from ablations.store.records import Failure, Outcome, Record, Study
 from ablations.store.trials import trials_of
-from ablations.sweeps.planning import Plan, trial_jobs
-from ablations.sweeps.sampling import examples
+from ablations.sweeps.parameters import changes_of
+from ablations.sweeps.planning import Plan, examples, job_of, trial_jobs
 
 State = Literal["done", "running", "failed", "pruned", "waiting"]
 
 
 def is_settled(job: Job, *, retry: bool) -> bool:
-    """Whether a run needs no start. One that diverged would do so again, so it needs `retry`."""
+    """Return whether a run needs no start. One that diverged is started only with `retry`."""
     outcome = job.outcome()
     if isinstance(outcome, Failure):
         return outcome.kind == "diverged" and not retry
@@ -25,17 +26,17 @@ def is_settled(job: Job, *, retry: bool) -> bool:
 
 
 def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
-    """Of the grids."""
+    """Return the grids' runs that still need a start."""
     return [job for job in plan.jobs if not is_settled(job, retry=retry)]
 
 
 def drawn_jobs(plan: Plan) -> list[Job]:
-    """The runs of the points that the searches have drawn; of a pruned one, only the first."""
+    """Return the runs of the searches' points. A pruned point has only its first."""
     jobs = []
     for search in plan.searches:
         for trial in trials_of(plan.study, search):
             if trial.dropped != "invalid":
-                seeds = trial_jobs(plan, plan.sweeps[search.name], search, trial.point)
+                seeds = trial_jobs(plan, search, trial.point)
                 jobs += seeds[:1] if trial.dropped else seeds
     return jobs
 
@@ -44,13 +45,41 @@ def all_jobs(plan: Plan) -> list[Job]:
     return list({job.id: job for job in (*plan.jobs, *drawn_jobs(plan))}.values())
 
 
+def stored_jobs(study: Study) -> list[Job]:
+    """Return the runs of a study's sweeps, those begun alone, and those copied in."""
+    base, source = study.base(), str(study.results)
+    configs: list[Config] = []
+    for grid in study.grids():
+        variants = [
+            apply_changes(base.config, read_changes(each, source)) for each in grid.variants
+        ]
+        configs += [variant.with_seed(seed) for seed in grid.seeds for variant in variants]
+    for search in study.searches():
+        for trial in (trial for trial in trials_of(study, search) if not trial.dropped):
+            changes = (changes_of(key, value, source, source) for key, value in trial.point.items())
+            with suppress(UserError):
+                variant = apply_changes(base.config, [c for some in changes for c in some])
+                configs += [variant.with_seed(seed) for seed in search.seeds or [variant.seed]]
+    begun = []
+    for path in sorted(study.runs.glob("*/job.json")):
+        with suppress(ValueError):
+            begun.append(Job.model_validate_json(path.read_bytes()))
+    others: list[Job | Outcome] = [*begun, *study.records().values(), *study.failures().values()]
+    configs += [other.config for other in others if other.fingerprint == base.fingerprint]
+    jobs: dict[str, Job] = {}
+    for config in dict.fromkeys(configs):
+        job = job_of(study, base, config.resolved(), [])
+        jobs.setdefault(job.id, job)
+    return list(jobs.values())
+
+
 def all_configs(plan: Plan) -> list[Config]:
-    """Those of the grids, done or not, and a sample of what the searches may draw."""
+    """Return the grids' configs, done or not, and a sample of what the searches may draw."""
     return [*(job.config for job in plan.jobs), *_examples(plan)]
 
 
 def configs_to_train(plan: Plan, *, retry: bool) -> list[Config]:
-    """For a search, only base's corpus is sure to be needed."""
+    """Return the configs to check. Of a search's corpora, only base's is sure to be needed."""
     layers = {config.model.encoder_layer: config for config in _examples(plan)}
     drawn = [
         config.model_copy(update={"data": plan.base.config.data}) for config in layers.values()
@@ -94,7 +123,7 @@ def state_of(job: Job, outcome: Record | Failure | None) -> State:
 
 
 def describe(jobs: Iterable[Job], *, count_parameters: bool = True) -> list[dict[str, Any]]:
-    """Each run's id, variant, resolved config, parameter count and state."""
+    """Return each run's id, variant, resolved config, parameter count and state."""
     runs = []
     for job in jobs:
         outcome = job.outcome()

@@ -1,25 +1,31 @@
-"""Optuna's storage: a journal file in the study's folder, or whatever `--storage` names."""
+"""Optuna's storage, a journal in the study's folder or a database, and the grids' view in it."""
 
+import copy
 import logging
 import re
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import optuna
 from filelock import FileLock
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
-from ablations.config.identity import run_id
+from ablations.config.identity import digest, format_value, run_id
 from ablations.errors import UserError, require
 from ablations.store.files import write_text
-from ablations.store.records import Study
+from ablations.store.jobs import Job
+from ablations.store.records import Failure, Record, Study
+from ablations.sweeps.files import DEFAULT_GOAL
 from ablations.sweeps.planning import Plan
 
 _TRIES = 4
@@ -44,51 +50,91 @@ def require_driver(url: str) -> None:
         require("psycopg", "psycopg[binary]", "--storage with PostgreSQL")
 
 
+class AskAndTellStudy(optuna.Study):
+    was_stopped = False
+
+    def stop(self) -> None:
+        """A sampler that has no more points calls this, which Optuna allows only in `optimize`."""
+        self.was_stopped = True
+
+    def with_direction(self, *, maximize: bool) -> Self:
+        """Return a view of the same trials, which stores nothing of its direction."""
+        view = copy.copy(self)
+        view._directions = [_direction(maximize)]
+        return view
+
+
 class Storage:
     def __init__(self, plan: Plan, url: str | None) -> None:
-        """A URL that does not work is refused here, and nothing is written."""
+        """A URL that does not work is refused here, and nothing is written under the study."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         self._runs, self._journal = plan.study.runs, journal_of(plan.study)
         self.is_shared = url is not None
         self.name = _without_password(url) if url else str(self._journal)
         self.lock = FileLock(self._runs / "optuna.lock")
-        """Keeps out the other commands that see this disk."""
-        self._storage = self._connect(url) if url else None
+        """This keeps out the other commands that see this disk."""
+        self._storage: Any = self._connect(url) if url else None
         # A database may serve many studies, of which some share a name but not a base.
         base = run_id(plan.base.config, plan.base.fingerprint)[:6]
         self._prefix = f"{plan.study.name}-{base}/" if url else ""
 
-    @property
+    @cached_property
     def home(self) -> str:
-        """Tells this disk's trials from those of other machines."""
+        """This tells the trials of this disk from those of other machines."""
         path = self._runs / "home"
         with self.lock:
             if not path.exists():
                 write_text(path, uuid.uuid4().hex)
-            return (
-                f"{path.read_text()}-{path.stat().st_ino}"  # a copy of the folder is another disk
-            )
+        return f"{path.read_text()}-{path.stat().st_ino}"  # a copy of the folder is another disk
 
-    def study(self, name: str, *, maximize: bool) -> "Trials":
+    def load_study(self, name: str, *, maximize: bool) -> AskAndTellStudy:
+        """Load the study, which is created if it is new."""
         with self.lock:
-            storage = self._storage = self._storage or self._open_journal()
-        name = self._prefix + name
-        direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
-        _patiently(
+            self._storage = self._storage or self._open_journal()
+        name, direction = self._prefix + name, _direction(maximize)
+        _retrying(
             lambda: optuna.create_study(
-                storage=storage, study_name=name, direction=direction, load_if_exists=True
+                storage=self._storage, study_name=name, direction=direction, load_if_exists=True
             )
         )
-        return Trials(storage, storage.get_study_id_from_name(name))
+        return AskAndTellStudy(name, self._storage)
+
+    def save_archive(self, key: str, archive: bytes) -> None:
+        """Keep a trial's results for other machines. `user_attrs` hold only 64 kB on MySQL."""
+        table, key = self._archives, digest([self._prefix, key], 32)
+        with self._storage.engine.begin() as connection:
+            connection.execute(table.delete().where(table.c.trial == key))
+            connection.execute(table.insert().values(trial=key, archive=archive))
+
+    def load_archive(self, key: str) -> bytes | None:
+        table, key = self._archives, digest([self._prefix, key], 32)
+        with self._storage.engine.connect() as connection:
+            row = connection.execute(table.select().where(table.c.trial == key)).first()
+        return row.archive if row else None
 
     def explain(self, error: Exception) -> str:
-        return f"{self.name}: {_without_password(str(error).partition(chr(10))[0])}"
+        first_line = _without_password(str(error).partition("\n")[0])
+        return f"{self.name}: {first_line}"
 
-    def _connect(self, url: str) -> BaseStorage:
+    @cached_property
+    def _archives(self) -> Any:
+        from sqlalchemy import Column, LargeBinary, MetaData, String, Table
+
+        table = Table(
+            "ablations_archives",
+            MetaData(),
+            Column("trial", String(32), primary_key=True),
+            Column("archive", LargeBinary(2**32 - 1)),
+        )
+        _retrying(lambda: table.create(self._storage.engine, checkfirst=True))
+        return table
+
+    def _connect(self, url: str) -> RDBStorage:
         require_driver(url)
         try:
             # A connection idles for a whole run, and the server may have dropped it by then.
-            return _patiently(lambda: RDBStorage(url, engine_kwargs={"pool_pre_ping": True}))
+            return _retrying(lambda: RDBStorage(url, engine_kwargs={"pool_pre_ping": True}))
         except Exception as error:
             example = "postgresql+psycopg://user@host/database"
             raise UserError(
@@ -96,52 +142,105 @@ class Storage:
             ) from None
 
     def _open_journal(self) -> BaseStorage:
-        try:
+        with suppress(ValueError, KeyError):
             storage = open_journal(self._journal)
             if self._journal.read_bytes()[-1:] in (b"", b"\n"):
                 return storage
-        except (ValueError, KeyError):
-            pass
         log.warning("%s is damaged, and is made again from the records", self._journal)
         self._journal.replace(self._journal.with_suffix(".damaged"))
         return open_journal(self._journal)
 
 
-class Trials:
-    """One Optuna study. Trials are added whole, so a kill never leaves half of one."""
+class GridViews:
+    """Each grid as an Optuna study, with a trial for each run.
 
-    def __init__(self, storage: BaseStorage, study_id: int) -> None:
-        self._storage, self._id = storage, study_id
+    The plan lists a grid's runs itself, so that each is trained once. These studies are only a view
+    of the records, and trouble with them never stops a sweep.
+    """
 
-    def all(self) -> list[FrozenTrial]:
-        return self._storage.get_all_trials(self._id, deepcopy=False)
+    def __init__(self, plan: Plan, storage: Storage) -> None:
+        self._storage, self._grids = storage, dict[str, _GridView]()
+        with self._guarded():
+            for name in (grid.name for grid in plan.grids):
+                jobs = [job for job in plan.jobs if name in job.sweeps]
+                self._grids[name] = _GridView(storage, name, jobs)
 
-    def add(self, state: TrialState = TrialState.RUNNING, **fields: Any) -> int:
-        trial = optuna.trial.create_trial(state=state, **fields)
-        return self._storage.get_trial_number_from_id(
-            self._storage.create_new_trial(self._id, trial)
+    def start(self, job: Job) -> None:
+        with self._guarded():
+            for name in self._grids.keys() & job.sweeps:
+                self._grids[name].start(job)
+
+    def end(self, job: Job, outcome: Record | Failure) -> None:
+        with self._guarded():
+            for name in self._grids.keys() & job.sweeps:
+                self._grids[name].end(job, outcome)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._storage.lock:
+                yield
+        except Exception as error:
+            self._grids.clear()
+            log.warning("%s; the next sweep will bring it up to date", self._storage.explain(error))
+
+
+class _GridView:
+    def __init__(self, storage: Storage, name: str, jobs: Sequence[Job]) -> None:
+        settings = [job.config.flat() for job in jobs]
+        values = {key: {format_value(flat[key]) for flat in settings} for key in settings[0]}
+        choices = {k: sorted(each) for k, each in values.items() if len(each) > 1 and k != "seed"}
+        self._space: dict[str, BaseDistribution] = {
+            key: CategoricalDistribution(each) for key, each in choices.items()
+        }
+        self._space["seed"] = IntDistribution(0, max(job.config.seed for job in jobs))
+        self._home = storage.home
+        # Optuna refuses changed choices, so an edited sweep file gets a study of its own.
+        self._study = storage.load_study(f"{name}-{digest(choices, 6)}", maximize=True)
+        complete = self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        entered = {trial.user_attrs.get("run_id") for trial in complete}
+        for job in jobs:
+            if job.id not in entered and isinstance(record := job.outcome(), Record):
+                self.end(job, record)
+
+    def start(self, job: Job) -> None:
+        """A resumed run carries on in the trial that it left open."""
+        if self._open_trial(job) is None:
+            self._add(job, TrialState.RUNNING)
+
+    def end(self, job: Job, outcome: Record | Failure) -> None:
+        score = outcome.metrics[DEFAULT_GOAL.metric] if isinstance(outcome, Record) else None
+        state = TrialState.FAIL if score is None else TrialState.COMPLETE
+        if (number := self._open_trial(job)) is None:
+            self._add(job, state, score)
+        else:
+            self._study.tell(number, score, state, skip_if_finished=True)
+
+    def _open_trial(self, job: Job) -> int | None:
+        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            if (trial.user_attrs.get("run_id"), trial.user_attrs.get("home")) == (
+                job.id,
+                self._home,
+            ):
+                return trial.number
+        return None
+
+    def _add(self, job: Job, state: TrialState, score: float | None = None) -> None:
+        flat = job.config.flat()
+        params = {key: format_value(flat[key]) for key in self._space} | {"seed": job.config.seed}
+        attrs = {"run_id": job.id, "variant": job.variant, "home": self._home}
+        self._study.add_trial(
+            optuna.trial.create_trial(
+                state=state, value=score, params=params, distributions=self._space, user_attrs=attrs
+            )
         )
 
-    def report(self, number: int, step: int, value: float) -> None:
-        self._storage.set_trial_intermediate_value(self._trial_id(number), step, value)
 
-    def close(
-        self, number: int, state: TrialState, value: float | None = None, **notes: Any
-    ) -> None:
-        """Nothing happens if another command has closed it."""
-        trial_id = self._trial_id(number)
-        with suppress(optuna.exceptions.UpdateFinishedTrialError):
-            for key, note in notes.items():
-                self._storage.set_trial_user_attr(trial_id, key, note)
-            self._storage.set_trial_state_values(
-                trial_id, state, None if value is None else [value]
-            )
-
-    def _trial_id(self, number: int) -> int:
-        return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+def _direction(maximize: bool) -> StudyDirection:
+    return StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
 
 
-def _patiently(step: Callable[[], T]) -> T:
+def _retrying(step: Callable[[], T]) -> T:
     """Machines that start together all make the tables and the study, and all but one fail."""
     for _ in range(_TRIES - 1):
         try:

@@ -17,7 +17,7 @@ from ablations.store import archives
 from ablations.store.files import Damaged
 from ablations.store.records import Study
 from ablations.tracking import service
-from ablations.tracking.runs import PARCEL
+from ablations.tracking.service import ARCHIVE
 
 _PATIENCE_SECONDS = 10
 
@@ -30,7 +30,7 @@ def require_login(purpose: str) -> None:
 
 
 def create_sweep(content: dict[str, Any]) -> str:
-    """The new sweep's path, entity/project/id. Raises TimeoutError if W&B does not answer."""
+    """Return the new sweep's entity/project/id, or raise TimeoutError if W&B does not answer."""
 
     def create() -> str:
         project = content.get("project") or service.project()
@@ -50,7 +50,7 @@ def run_agent(path: str) -> None:
 
 
 def agents_sweep() -> str | None:
-    """The file of the sweep whose agent started this process, if W&B tells."""
+    """Return the file of the sweep whose agent started this process, if W&B tells."""
 
     def fetch() -> str:
         entity = [os.environ["WANDB_ENTITY"]] if os.environ.get("WANDB_ENTITY") else []
@@ -59,15 +59,15 @@ def agents_sweep() -> str | None:
         return yaml.safe_dump(wandb.Api().sweep(path).config)
 
     with service.never_failing():
-        if service.is_logged_in() and service.answers():
+        if service.is_logged_in() and service.is_reachable():
             return service.within(_PATIENCE_SECONDS / 2, fetch)
     return None
 
 
 def pull(project: str, only: str | None) -> Counter[str]:
-    """Fetch the records that are missing here. Gives the number of new ones for each study."""
+    """Fetch the records that are missing here. Return the number of new ones for each study."""
     require_login("pull")
-    if not service.answers():
+    if not service.is_reachable():
         raise UserError("W&B does not answer; check the connection and pull again")
     new: Counter[str] = Counter()
     try:
@@ -86,14 +86,14 @@ def pull(project: str, only: str | None) -> Counter[str]:
 
 
 def _fetch(run: Any, study: Study) -> int:
-    for file in run.files([PARCEL]):
+    for file in run.files([ARCHIVE]):
         if not file.size:  # the run is still going, or was killed
             continue
         with tempfile.TemporaryDirectory() as folder:
             file.download(folder).close()
-            parcel = Path(folder, PARCEL).read_bytes()
+            archive = Path(folder, ARCHIVE).read_bytes()
         try:
-            return archives.unpack(parcel, study, f"{PARCEL} of the W&B run {run.id}")
+            return archives.unpack(archive, study, f"{ARCHIVE} of the W&B run {run.id}")
         except Damaged as error:
             log.warning("%s", error)
     return 0

@@ -17,7 +17,10 @@ from typing import Any, TypeVar
 
 import wandb
 
-_KNOCK_SECONDS, _START_SECONDS, _FINISH_SECONDS = 2, 5, 6
+ARCHIVE = "results.zip"
+"""`pull` restores a record from this file of its W&B run."""
+
+_PING_SECONDS, _START_SECONDS, _FINISH_SECONDS = 2, 5, 6
 
 T = TypeVar("T")
 
@@ -29,7 +32,7 @@ def project() -> str:
 
 
 def is_logged_in() -> bool:
-    """And not told to stay offline."""
+    """Return whether W&B has credentials and is allowed to go online."""
     settings = wandb.setup().settings
     if settings.mode in ("offline", "dryrun", "disabled"):
         return False
@@ -41,25 +44,25 @@ def is_logged_in() -> bool:
     return False
 
 
-def answers() -> bool:
-    """Whether the server is there. W&B's own client would go on trying for 90 seconds."""
+def is_reachable() -> bool:
+    """Return whether the server is there. W&B's own client would go on trying for 90 seconds."""
     url = f"{wandb.setup().settings.base_url}/graphql"
 
-    def knock() -> bool:
+    def ping() -> bool:
         try:
-            urllib.request.urlopen(url, timeout=_KNOCK_SECONDS).close()
+            urllib.request.urlopen(url, timeout=_PING_SECONDS).close()
         except urllib.error.HTTPError as error:
             return error.code not in (502, 503, 504)
         return True
 
     try:
-        return within(_KNOCK_SECONDS, knock)
+        return within(_PING_SECONDS, ping)
     except Exception:
         return False
 
 
 def start_run(folder: Path, **arguments: Any) -> wandb.Run | None:
-    """`wandb.init`: online if the user is logged in and W&B answers, otherwise offline."""
+    """Start a run: online if the user is logged in and W&B answers, otherwise offline."""
     if os.environ.get("WANDB_MODE") == "disabled":
         return None
     settings = wandb.Settings(
@@ -73,7 +76,7 @@ def start_run(folder: Path, **arguments: Any) -> wandb.Run | None:
     with never_failing():
         if is_logged_in():
             with suppress(wandb.errors.Error):
-                if answers():
+                if is_reachable():
                     return wandb.init(**arguments)
             log.warning("W&B does not answer, so runs are logged offline")
         return wandb.init(**arguments, mode="offline")
@@ -96,7 +99,7 @@ def finish_run(run: wandb.Run, exit_code: int = 0) -> None:
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:
-    """Raises TimeoutError if `work` takes longer, and leaves it to end with the process."""
+    """Run `work`. If it takes longer, raise TimeoutError and leave it to end with the process."""
     future: Future[T] = Future()
 
     def attempt() -> None:

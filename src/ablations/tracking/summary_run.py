@@ -35,7 +35,7 @@ def main() -> None:
         note(summaries=summaries, summary_url=None if run.offline else run.url)
     if request.workspace_for and not logged_in:
         note(workspace_for=request.workspace_for)
-    elif request.workspace_for and (not run.offline if run else service.answers()):
+    elif request.workspace_for and (not run.offline if run else service.is_reachable()):
         try:
             url = _save_workspace(request, run)
             note(workspace_for=request.workspace_for, workspace_url=url)

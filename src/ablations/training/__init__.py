@@ -1,1 +1,1 @@
-"""One config in, one record out."""
+"""The LightningModule and its data, and how one job becomes one record."""

@@ -1,103 +1,126 @@
-"""The endless stream of training batches, as tensors."""
+"""The LightningDataModule: a corpus as batches of packed sentences."""
 
 import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ablations.config.schema import Config
-from ablations.data.batching import Sentences, cut, training_batches
+from ablations.data.batching import Sentences, scoring_batches, split_evenly, training_batches
+from ablations.data.prepared import Prepared, prepare
 from ablations.model.packing import Packed
-from ablations.training.hardware import Hardware
+from ablations.training.scoring import scoring_tokens
 
 
 class Batch(NamedTuple):
+    """One micro-batch of one rank."""
+
     source: Packed
     target: Packed
-    tokens: int
-    """Real target tokens."""
+    step_tokens: int
+    """The real target tokens of the whole step, over all its micro-batches and ranks."""
+    weight: float
+    """The factor that makes the mean of a step's summed losses the loss of a token.
 
-    @staticmethod
-    def of(source: Sentences, target: Sentences, indices: np.ndarray, multiple: int = 1) -> "Batch":
-        return Batch(
-            Packed.of(*source.take(indices), multiple),
-            Packed.of(*target.take(indices), multiple),
-            int(target.lengths[indices].sum()),
-        )
+    It is 0 for a filler batch, which a rank gets if the step has too few sentences to go round.
+    """
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.source.to(device), self.target.to(device), self.tokens)
+        return self._replace(source=self.source.to(device), target=self.target.to(device))
 
 
-@dataclass(frozen=True)
-class Share:
-    """One rank's sentences of a step."""
+class TranslationDataModule(pl.LightningDataModule):
+    """A config's corpus, for any `Trainer`.
 
-    data: "Translations"
-    indices: np.ndarray
-    tokens: int
-    """The real target tokens of the whole step."""
-    divisor: float
-    """Turns summed losses into what, averaged over the ranks, is the loss of a token."""
+    A step has `train.batch_tokens` target tokens, and the same sentences however it is run: they
+    are dealt out to the ranks, and then to `accumulate_grad_batches` micro-batches. One of
+    Lightning's epochs is `train.eval_every` steps, and ends with a validation.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self._steps: Iterator[np.ndarray] | None = None
+        self._next_step = 0
+
+    @cached_property
+    def corpus(self) -> Prepared:
+        return prepare(self.config.data)
+
+    def prepare_data(self) -> None:
+        self.corpus  # noqa: B018  # this fills the cache, which the other ranks then read
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(self._training_epoch)
+
+    def val_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(self._dev_set)
+
+    def predict_dataloader(self) -> DataLoader[str]:
+        """Give the dev set's source sentences, as text."""
+        return DataLoader(self.corpus.held_out["dev"].source_lines, batch_size=1024)  # type: ignore[arg-type]
+
+    def _training_epoch(self) -> Iterator[Batch]:
+        source, target, train = self.corpus.source, self.corpus.target, self.config.train
+        trainer = self.trainer
+        first = trainer.global_step if trainer else self._next_step
+        last = trainer.max_steps if trainer and trainer.max_steps > 0 else train.steps
+        if self._steps is None or first != self._next_step:  # at the start, or after a resume
+            order = training_batches(
+                source.lengths, target.lengths, train.batch_tokens, self.config.seed
+            )
+            self._steps, self._next_step = itertools.islice(order, first, None), first
+        # oneDNN, which multiplies bf16 on a CPU, builds and keeps a kernel for each shape.
+        is_cpu_bf16 = trainer and (self._device.type, trainer.precision) == ("cpu", "bf16-mixed")
+        for _ in range(first, min(last, (first // train.eval_every + 1) * train.eval_every)):
+            self._next_step += 1
+            yield from self._deal(source, target, next(self._steps), 64 if is_cpu_bf16 else 1)
+
+    def _dev_set(self) -> Iterator[Batch]:
+        dev = self.corpus.held_out["dev"]
+        tokens = scoring_tokens(self._device)
+        for indices in scoring_batches(dev.target.lengths, tokens, dev.source.lengths):
+            yield from self._deal(dev.source, dev.target, indices)
+
+    def _deal(
+        self, source: Sentences, target: Sentences, indices: np.ndarray, multiple: int = 1
+    ) -> Iterator[Batch]:
+        """Yield this rank's micro-batches of the sentences `indices`. All ranks get as many."""
+        rank, world, count = 0, 1, 1
+        if trainer := self.trainer:
+            rank, world = trainer.global_rank, trainer.world_size
+            count = trainer.accumulate_grad_batches
+        tokens = int(target.lengths[indices].sum())
+        mine = indices[rank::world]
+        parts = split_evenly(mine, target.lengths, count) if len(mine) else []
+        weights = [world * count / tokens] * len(parts) + [0.0] * (count - len(parts))
+        for part, weight in itertools.zip_longest(parts, weights, fillvalue=indices[:1]):
+            sides = (Packed.of(*side.take(part), multiple) for side in (source, target))
+            yield Batch(*sides, tokens, weight)  # type: ignore[call-arg,arg-type]
 
     @property
-    def own_tokens(self) -> int:
-        return int(self.data.target.lengths[self.indices].sum())
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def parts(self, micro_tokens: int | None) -> list[np.ndarray]:
-        if micro_tokens is None:
-            return [self.indices]
-        return cut(self.indices, self.data.target.lengths, micro_tokens)
-
-    def batch(self, indices: np.ndarray) -> Batch:
-        """On the device."""
-        data, hardware = self.data, self.data.hardware
-        batch = Batch.of(data.source, data.target, indices, hardware.row_multiple)
-        if hardware.device.type == "cuda":
-            batch = apply_to_collection(batch, Tensor, Tensor.pin_memory)
-        return batch.to(hardware.device)
+    def _loader(self, batches: Callable[[], Iterator[Batch]]) -> DataLoader[Batch]:
+        # A batch is a few array operations, so it needs no workers. Without a generator of its
+        # own, the loader would draw from the one that dropout uses each time that it starts.
+        return DataLoader(
+            _Stream(batches),
+            batch_size=None,
+            pin_memory=self._device.type == "cuda",
+            generator=torch.Generator(),
+        )
 
 
-class Translations(pl.LightningDataModule, IterableDataset[Share]):
-    """A step holds the same sentences however many ranks there are."""
+class _Stream(IterableDataset[Batch]):
+    def __init__(self, batches: Callable[[], Iterator[Batch]]) -> None:
+        self._batches = batches
 
-    def __init__(
-        self,
-        config: Config,
-        source: Sentences,
-        target: Sentences,
-        hardware: Hardware,
-        steps_done: int = 0,
-    ) -> None:
-        super().__init__()
-        self.config, self.source, self.target = config, source, target
-        self.hardware, self.steps_done = hardware, steps_done
-
-    def __iter__(self) -> Iterator[Share]:
-        lengths, rank = (self.source.lengths, self.target.lengths), self.hardware.rank
-        batches = training_batches(*lengths, self.config.train.batch_tokens, self.config.seed)
-        for indices in itertools.islice(batches, self.steps_done, None):
-            tokens = int(self.target.lengths[indices].sum())
-            if rank.number < len(indices):
-                yield Share(self, indices[rank.number :: rank.world], tokens, tokens / rank.world)
-            else:  # more ranks than sentences: this one goes through the motions
-                yield Share(self, indices[:1], tokens, math.inf)
-
-    def train_dataloader(self) -> DataLoader[Share]:
-        # No workers: a batch is a few array operations, and on a GPU the host runs ahead anyway.
-        return DataLoader(self, batch_size=None, collate_fn=_as_it_is)
-
-    def transfer_batch_to_device(self, batch: Share, *_: Any, **__: Any) -> Share:
-        return batch
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
+    def __iter__(self) -> Iterator[Batch]:
+        return self._batches()

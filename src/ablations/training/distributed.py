@@ -1,4 +1,4 @@
-"""The ranks of one run: Lightning's DDP for the gradients, and a side channel for the rest."""
+"""The ranks of one run: Lightning's DDP for the gradients, and a gloo group for the rest."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from ablations.training.hardware import Hardware
 from ablations.training.placement import Rank
 
 
-class Environment(LightningEnvironment):
+class ForkedEnvironment(LightningEnvironment):
     """Our ranks exist already. Lightning would start its own, or guess them from Slurm's."""
 
     def __init__(self, rank: Rank) -> None:
@@ -32,18 +32,19 @@ class Environment(LightningEnvironment):
         return self._rank.node
 
 
-class Peers:
-    """Waits until all the ranks have come. A rank that is alone talks to no one."""
+class ProcessGroup:
+    """Making one waits until all the ranks have joined. A lone rank talks to no one."""
 
     def __init__(self, hardware: Hardware) -> None:
-        self.rank = rank = hardware.rank
+        rank = hardware.rank
+        self._world = rank.world
         if rank.world == 1:
             return
         os.environ.setdefault("OMP_NUM_THREADS", str(hardware.threads))  # or Lightning chooses
         if rank.nodes == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         cuda = hardware.device.type == "cuda"
-        store = distributed.FileStore(rank.meeting, rank.world)
+        store = distributed.FileStore(rank.rendezvous, rank.world)
         store.set_timeout(timedelta(minutes=30))  # a node may have to prepare the corpus first
         distributed.init_process_group(
             "nccl" if cuda else "gloo",
@@ -55,25 +56,26 @@ class Peers:
         self._hosts = distributed.new_group(backend="gloo")  # so that no GPU has to wait
 
     def strategy(self) -> DDPStrategy | str:
-        # Otherwise DDP lays out its buckets anew after a process's first step, and a resumed run
-        # would add its gradients in another order.
-        return DDPStrategy(find_unused_parameters=True) if self.rank.world > 1 else "auto"
-
-    def leave(self) -> None:
-        if self.rank.world > 1:
-            self.any(True)
-            distributed.destroy_process_group()
+        # Without this option, DDP lays out its buckets anew after a process's first step, and a
+        # resumed run would add its gradients in another order.
+        return DDPStrategy(find_unused_parameters=True) if self._world > 1 else "auto"
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has set it."""
-        if self.rank.world == 1:
+        """Return, for each flag, whether any rank has set it."""
+        if self._world == 1:
             return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32)
         distributed.all_reduce(counts, group=self._hosts)
         return counts.bool().tolist()
 
-    def gather(self, mine: Any) -> list[Any]:
-        everyone = [mine] * self.rank.world
-        if self.rank.world > 1:
-            distributed.all_gather_object(everyone, mine, group=self._hosts)
-        return everyone
+    def gather(self, value: Any) -> list[Any]:
+        """Return every rank's value."""
+        values = [value] * self._world
+        if self._world > 1:
+            distributed.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def close(self) -> None:
+        if self._world > 1:
+            distributed.barrier(self._hosts)
+            distributed.destroy_process_group()

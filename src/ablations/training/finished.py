@@ -1,100 +1,145 @@
-"""A finished run's model at work again: on another test set, or on a user's sentences."""
+"""A finished run's model at work again: on a user's sentences, or on another test set."""
 
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ablations.config.identity import digest, format_value, variant_changes, weights_id
+from ablations.config.changes import Change, apply_changes
+from ablations.config.identity import (
+    digest,
+    format_value,
+    variant_changes,
+    variant_name,
+    weights_id,
+)
+from ablations.config.schema import Config, DataConfig
 from ablations.config.tokens import EOS
-from ablations.data.held_out import HeldOut, encode_lines
+from ablations.data.held_out import HeldOut, read_held_out
 from ablations.data.prepared import vocabulary_of
-from ablations.data.subwords import Subwords
 from ablations.errors import UserError
 from ablations.model.attention_maps import attention_maps
 from ablations.model.packing import Packed
-from ablations.model.transformer import Transformer
+from ablations.store.checkpoints import Weights, load_weights
 from ablations.store.evaluations import Evaluation, Evaluations
 from ablations.store.records import Record, Study
-from ablations.training.checkpoints import load_weights
-from ablations.training.evaluation import save_texts, score, translate
+from ablations.training import scoring
+from ablations.training.module import TranslationModule
 
 MOST_MAPPED_PIECES = 128
-"""A map of a longer sentence could not be read."""
+"""An attention map of a longer sentence could not be read."""
+
+log = logging.getLogger(__name__)
 
 
-class Attended(NamedTuple):
+def module_of(weights: Weights, config: Config | None = None) -> TranslationModule:
+    """Return the trained module, in eval mode. `config` may decode otherwise than its own."""
+    with torch.random.fork_rng(devices=[]):
+        module = TranslationModule(config or weights.config)
+    module.model.load_state_dict(weights.state_dict, assign=True)
+    return module.eval()
+
+
+def load_module(study: Study, record: Record) -> TranslationModule:
+    if (weights := load_weights(_weights_path(study, record))) is None:
+        raise _weights_absent(study, record)
+    module = module_of(weights, record.config)
+    module.vocabulary = record.vocabulary
+    return module
+
+
+def _weights_path(study: Study, record: Record) -> Path:
+    return study.weights(weights_id(study.base().config, record.config, record.fingerprint))
+
+
+def _weights_absent(study: Study, record: Record) -> UserError:
+    changes = variant_changes(study.base().config, record.config) | {"seed": record.config.seed}
+    words = " ".join(f"{key}={format_value(value)}" for key, value in changes.items())
+    return UserError(
+        f"{_weights_path(study, record)} is absent or damaged; copy it from the machine that "
+        f"trained it, or delete {study.results / 'records' / record.id}.json and train that run "
+        f"({words}) again, with its sweep or with `ablations train`"
+    )
+
+
+class AttentionMaps(NamedTuple):
     maps: dict[str, list[np.ndarray]]
     source: list[str]
     target: list[str]
 
 
-class Finished:
-    def __init__(self, study: Study, record: Record) -> None:
-        self.study, self.record, self._base = study, record, study.base().config
-        self.weights = study.weights(weights_id(self._base, record.config, record.fingerprint))
+def maps_of(
+    module: TranslationModule, line: str, translation: Sequence[int]
+) -> AttentionMaps | None:
+    """Return the weights with which `translation` was made, or None if a side is too long."""
+    sides = module.subwords.encode([line])[0], [*(n for n in translation if n != EOS), EOS]
+    if max(map(len, sides)) > MOST_MAPPED_PIECES:
+        return None
+    packed = (Packed.of(ids, [len(ids)]).to(module.device) for ids in sides)
+    found = attention_maps(module.model, *packed)
+    maps = {kind: [layer.numpy() for layer in layers] for kind, layers in found.items()}
+    pieces = module.subwords.pieces()
+    return AttentionMaps(maps, *([pieces[n] for n in ids] for ids in sides))
 
-    def absence(self) -> UserError:
-        """What to say when the weights are not there."""
-        config, results = self.record.config, self.study.results
-        changes = variant_changes(self._base, config) | {"seed": config.seed}
-        words = " ".join(f"{key}={format_value(value)}" for key, value in changes.items())
-        return UserError(
-            f"{self.weights} is absent or damaged; copy it from the machine that trained it, or "
-            f"delete {results / 'records' / self.record.id}.json and train that run ({words}) "
-            "again, with its sweep or with `ablations train`"
+
+def evaluate(
+    study: Study,
+    records: Sequence[Record],
+    files: Sequence[Path],
+    reading: Sequence[Change],
+    store: Evaluations,
+    device: torch.device,
+) -> Iterator[tuple[Record, Path]]:
+    """Score the runs on the set in `files`, and yield each with the file of its translations.
+
+    `reading` says how to read the files. A run that has been scored on the set is not scored again.
+    """
+    present = [record for record in records if _weights_path(study, record).exists()]
+    if not present:
+        raise _weights_absent(study, records[0])
+    sets: dict[DataConfig, HeldOut] = {}
+    for record in present:
+        if (data := record.config.data) not in sets:
+            read_as = apply_changes(record.config, reading).data
+            sets[data] = read_held_out(files, vocabulary_of(data, record.vocabulary), read_as)
+    pairs = {data: digest([each.source_lines, each.references], 16) for data, each in sets.items()}
+    done = store.read()
+    _refuse_another_set(store, {record.id: pairs[record.config.data] for record in present}, done)
+    for record in records:
+        if record not in present and record.id not in done:
+            log.warning("%s", _weights_absent(study, record))
+    for number, record in enumerate(present, 1):
+        config, texts = record.config, study.runs / record.id / f"{store.name}.hyp"
+        if record.id not in done or not texts.exists():
+            name = variant_name(study.base().config, config)
+            print(f"[{number}/{len(present)}] {name} seed={config.seed}", file=sys.stderr)
+            module, held_out = load_module(study, record).to(device), sets[config.data]
+            hypotheses, scores = scoring.score(
+                module.model, held_out, module.subwords, config.decode
+            )
+            scoring.save_texts(texts.parent, store.name, held_out, hypotheses)
+            evaluation = Evaluation(
+                id=record.id,
+                pairs=pairs[config.data],
+                metrics=scores.metrics,
+                signature=scores.signature,
+            )
+            store.save(evaluation, scores.sentences)
+        yield record, texts
+
+
+def _refuse_another_set(
+    store: Evaluations, now: dict[str, str], done: dict[str, Evaluation]
+) -> None:
+    """`now` has a hash of the pairs that each run is about to be scored on."""
+    before = {run_id: evaluation.pairs for run_id, evaluation in done.items()}
+    changed = any(before.get(run_id, pairs) != pairs for run_id, pairs in now.items())
+    if changed or (before and not {*before.values()} & {*now.values()}):
+        raise UserError(
+            f'"{store.name}" already names a set of other sentences; give this one another '
+            f"--name, or delete {store.folder}"
         )
-
-    def model(self, device: torch.device) -> Transformer:
-        if (trained := load_weights(self.weights, device)) is None:
-            raise self.absence()
-        return trained.model.eval()
-
-    def subwords(self) -> Subwords:
-        return vocabulary_of(self.record.config.data, self.record.vocabulary)
-
-    def evaluate(
-        self, held_out: HeldOut, subwords: Subwords, store: Evaluations, device: torch.device
-    ) -> None:
-        scores = score(self.model(device), held_out, subwords, self.record.config.decode)
-        save_texts(self.study.runs / self.record.id, store.name, held_out, scores)
-        evaluation = Evaluation(
-            id=self.record.id,
-            pairs=pairs_of(held_out),
-            metrics=scores.metrics,
-            signature=scores.signature,
-        )
-        store.save(evaluation, scores.sentences)
-
-    def text_path(self, store: Evaluations) -> Path:
-        return self.study.runs / self.record.id / f"{store.name}.hyp"
-
-
-class Translator:
-    def __init__(self, run: Finished, device: torch.device) -> None:
-        self._model, self._subwords = run.model(device), run.subwords()
-        self._decode, self._device = run.record.config.decode, device
-
-    def translate(self, lines: Sequence[str]) -> list[list[int]]:
-        source = encode_lines(lines, self._subwords, "stdin")
-        return translate(self._model, source, self._decode) if lines else []
-
-    def text(self, ids: Sequence[int]) -> str:
-        return self._subwords.decode(ids)
-
-    def attend(self, line: str, translation: Sequence[int]) -> Attended | None:
-        """The weights with which the model made `translation`; None if either side is too long."""
-        sides = self._subwords.encode([line])[0], [*(n for n in translation if n != EOS), EOS]
-        if max(map(len, sides)) > MOST_MAPPED_PIECES:
-            return None
-        packed = (Packed.of(np.array(ids), np.array([len(ids)])).to(self._device) for ids in sides)
-        found = attention_maps(self._model, *packed)
-        maps = {kind: [layer.numpy() for layer in layers] for kind, layers in found.items()}
-        pieces = self._subwords.pieces()
-        return Attended(maps, *([pieces[n] for n in ids] for ids in sides))
-
-
-def pairs_of(held_out: HeldOut) -> str:
-    return digest([held_out.source_lines, held_out.references], 16)

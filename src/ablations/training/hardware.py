@@ -1,23 +1,30 @@
-"""Choices that follow from the hardware: from its flags, never from timing."""
+"""What a run is made with. Choices follow from the hardware's flags, never from timing."""
 
 import ctypes
 import os
 import platform
 import resource
 import shutil
+import subprocess
 import sys
+from datetime import UTC, datetime
+from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ablations.config.schema import Config
+from ablations.config.plugins import source_digest
+from ablations.config.schema import Config, ModelConfig
 from ablations.errors import UserError
+from ablations.model import fast
 from ablations.model.numerics import set_numerics
 from ablations.training.placement import NO_GPU, Rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALONE = Rank()
+_PACKAGES = ("ablations", "torch", "pytorch-lightning", "numpy", "sentencepiece", "sacrebleu")
 
 
 class Hardware(NamedTuple):
@@ -43,11 +50,6 @@ class Hardware(NamedTuple):
         return Hardware(device, precision, threads, _compiles(device), rank)
 
     @property
-    def row_multiple(self) -> int:
-        """oneDNN, which multiplies bf16 on a CPU, builds and keeps a kernel for each shape."""
-        return 64 if (self.device.type, self.precision) == ("cpu", "bf16") else 1
-
-    @property
     def name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
@@ -55,7 +57,7 @@ class Hardware(NamedTuple):
         return f"{cpu} ({torch.backends.cpu.get_cpu_capability()})"
 
     def peak_memory_mb(self) -> float:
-        """Of the GPU if there is one, else of this process."""
+        """Return the peak of the GPU if there is one, and otherwise of this process."""
         if self.device.type == "cuda":
             return round(torch.cuda.max_memory_allocated(self.device) / 2**20, 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -63,15 +65,15 @@ class Hardware(NamedTuple):
 
 
 def choose_device(accelerator: str) -> torch.device:
-    """For work in the command's own process."""
+    """Choose for work in the command's own process, and set torch up as for a run."""
+    set_numerics(torch.get_num_threads())
     cuda = accelerator != "cpu" and torch.cuda.is_available()
     if accelerator in ("cuda", "gpu") and not cuda:
         raise UserError(NO_GPU)
     return torch.device("cuda" if cuda else "cpu")
 
 
-def generator(device: torch.device) -> torch.Generator:
-    """The one that dropout draws from."""
+def dropout_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index or 0]
     return torch.default_generator
@@ -84,7 +86,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware: emulated bf16 is slower than fp32."""
+    """Return whether the hardware has bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     flags = torch.cpu.get_capabilities()
@@ -92,7 +94,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def _compiles(device: torch.device) -> bool:
-    """On request, and where Triton can work. On a CPU, compiled code is slower."""
+    """Compile on request, where Triton can work. On a CPU, compiled code is slower."""
     return (
         os.environ.get("ABLATIONS_COMPILE") == "1"
         and device.type == "cuda"
@@ -108,3 +110,33 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def provenance(model: ModelConfig, hardware: Hardware) -> dict[str, Any]:
+    """Describe what a run was made with. Records get published, so name no user, host or path."""
+    has_kernels = fast.knows(model) and fast.kernels.usable(torch.empty(0, device=hardware.device))
+    layer = {"layer_source": source_digest(model.encoder_layer)} if model.has_plugin else {}
+    return layer | {
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "commit": _commit(),
+        "hardware": hardware.name,
+        "precision": hardware.precision,
+        "devices": hardware.rank.world,
+        "micro_tokens": hardware.micro_tokens,
+        "threads": hardware.threads,
+        "c_kernels": has_kernels,
+        "compiled": hardware.compiled,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
+
+
+def _commit() -> str | None:
+    """Return the commit of the checkout that this package runs from, if it does."""
+    root = Path(__file__).parents[3]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        return subprocess.check_output(command, cwd=root, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

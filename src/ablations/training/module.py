@@ -1,97 +1,175 @@
 """The LightningModule: the paper's loss and optimiser around the plain model."""
 
-import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ablations.config.schema import Config
-from ablations.model.loss import label_smoothed_loss
+from ablations.config.schema import Config, TrainConfig
+from ablations.data.held_out import encode_lines
+from ablations.data.pinning import pin
+from ablations.data.prepared import vocabulary_of
+from ablations.data.subwords import Subwords
+from ablations.errors import UserError
+from ablations.model import fast
+from ablations.model.loss import label_smoothed_loss, token_nll
+from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
-from ablations.training.datamodule import Batch, Share
-from ablations.training.hardware import generator, is_out_of_memory
-from ablations.training.schedule import learning_rate
-
-log = logging.getLogger(__name__)
+from ablations.training import scoring
+from ablations.training.datamodule import Batch
 
 
-class Translator(pl.LightningModule):
-    def __init__(self, config: Config, *, steps_done: int = 0, compiled: bool = False) -> None:
+def learning_rate(step: int, d_model: int, train: TrainConfig) -> float:
+    """Warm up linearly, then decay with the inverse square root (equation 3). Steps count from 1.
+
+    During the cooldown this is scaled by a line that reaches zero just after the last step.
+    """
+    lr = train.lr_scale * d_model**-0.5 * min(step**-0.5, step * max(train.warmup, 1) ** -1.5)
+    if train.cooldown:
+        lr *= min(1.0, (train.steps - step + 1) / (train.cooldown * train.steps))
+    return lr
+
+
+class TranslationModule(pl.LightningModule):
+    """A Transformer for any `Trainer`. It logs `train/loss`, `train/lr` and `dev/ppl`."""
+
+    def __init__(self, config: Config | Mapping[str, Any]) -> None:
         super().__init__()
-        self.config, self.steps_done, self.compiled = config, steps_done, compiled
-        self.micro_tokens: int | None = None
-        """The most target tokens in one pass. Gradients add up over the passes of a step."""
-        self.automatic_optimization = False  # the number of passes changes, also between ranks
-        torch.manual_seed(config.seed)
-        self.model = Transformer(config.model, config.data.vocab_size)
-        if compiled:  # layer by layer, so that a stack's layers share one compilation
-            for layer in (*self.model.encoder, *self.model.decoder):
-                layer.compile(dynamic=True)
+        config = Config.model_validate(config)
+        # A user's own SentencePiece model decides the size of the vocabulary.
+        self.config = config.model_copy(update={"data": pin(config.data)})
+        self.save_hyperparameters({"config": self.config.model_dump(mode="json")})
+        self.model = Transformer(self.config.model, self.config.data.vocab_size)
+        self.vocabulary: str | None = None
+        """A hash of the pieces that the weights were trained with, if they were loaded."""
+        self.dev_ppl = torch.nan
+        """The last perplexity, in double precision. `self.log` rounds it to single."""
+        self._compiled = False
+        self._micro_batch_losses: list[Tensor] = []
+        self._unlogged_losses: list[Tensor] = []
+        self._dev_nll = self._dev_tokens = 0.0
 
-    @property
-    def step(self) -> int:
-        """Steps taken, including those before the run was resumed."""
-        return self.steps_done + self.global_step
-
-    def rate(self, step: int) -> float:
-        return learning_rate(step, self.config.model.d_model, self.config.train)
+    def forward(self, source: Packed, target: Packed) -> Tensor:
+        """Return the (target tokens, vocabulary) logits under teacher forcing."""
+        return self.model.logits(self.model(source, target))
 
     def loss(self, batch: Batch) -> Tensor:
-        """Label-smoothed, and summed over the real target tokens."""
-        states = self.model(batch.source, batch.target)
-        return label_smoothed_loss(
-            self.model, states, batch.target.ids, self.config.train, self.compiled
-        )
+        """Return the label-smoothed loss, which averaged over a step's batches is a token's."""
+        states, train = self.model(batch.source, batch.target), self.config.train
+        total = label_smoothed_loss(self.model, states, batch.target.ids, train, self._compiled)
+        return total * batch.weight
 
-    def training_step(self, share: Share, batch_idx: int) -> Tensor:
-        """One step of the optimiser. Gives the loss of a token, over all the ranks."""
-        loss = self._gradients_within_memory(share)
-        if self.trainer.world_size > 1:
-            # DDP averages the gradients during this pass, which adds nothing to them. In a real
-            # pass, running out of memory would leave the other ranks halfway through an exchange.
-            trained = (weight for weight in self.parameters() if weight.requires_grad)
-            self.manual_backward(0 * torch.stack([weight.sum() for weight in trained]).sum())
-            loss = self.trainer.strategy.reduce(loss)
-        if most := self.config.train.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), most)
-        adam: Any = self.optimizers()
-        for group in adam.param_groups:
-            group["lr"] = self.rate(self.step + 1)
-        adam.step()
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        loss = self.loss(batch)
+        self._micro_batch_losses.append(loss.detach())
         return loss
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Section 5.3."""
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Log the mean loss over all ranks, and over the steps since the loggers last wrote."""
+        step_loss = torch.stack(self._micro_batch_losses).mean()
+        self._micro_batch_losses.clear()
+        self._unlogged_losses.append(self.trainer.strategy.reduce(step_loss))
+        step = self.global_step + 1
+        interval = self.trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
+        self._log_training(step, ends_interval=step % interval == 0)
+
+    def _log_training(self, step: int, *, ends_interval: bool) -> None:
+        has_bar = self.trainer.progress_bar_callback is not None  # it makes the host wait for a GPU
+        self.log("train/loss", torch.stack(self._unlogged_losses).mean(), prog_bar=has_bar)
+        if ends_interval:
+            self.log("train/lr", self.learning_rate(step))
+            self._unlogged_losses.clear()
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        with scoring.evaluating(self.model):
+            nll = token_nll(self.model, self.model(batch.source, batch.target), batch.target.ids)
+        if batch.weight:
+            self._dev_nll += nll.cpu().double().sum().item()
+            self._dev_tokens += len(batch.target.ids)
+
+    def on_validation_epoch_end(self) -> None:
+        totals = torch.tensor([self._dev_nll, self._dev_tokens], dtype=torch.float64)
+        self._dev_nll = self._dev_tokens = 0.0
+        if self.trainer.world_size > 1:
+            totals = self.trainer.strategy.reduce(totals.to(self.device), reduce_op="sum")
+        self.dev_ppl = (totals[0] / totals[1]).exp().item()
+        self.log("dev/ppl", self.dev_ppl, prog_bar=True, sync_dist=True)
+        if self._unlogged_losses and self.trainer.state.fn == "fit":
+            self._log_training(self.global_step, ends_interval=True)
+
+    def predict_step(self, batch: Sequence[str], batch_idx: int) -> list[str]:
+        return self.translate(batch)
+
+    def translate(self, sentences: Sequence[str]) -> list[str]:
+        """Translate by beam search, with the config's `decode` settings."""
+        if isinstance(sentences, str):
+            raise UserError('translate takes a list of sentences, such as ["A dog runs."]')
+        source = encode_lines(list(sentences), self.subwords, "translate")
+        translations = scoring.translate(self.model, source, self.config.decode)
+        return [self.subwords.decode(ids) for ids in translations]
+
+    @cached_property
+    def subwords(self) -> Subwords:
+        return vocabulary_of(self.config.data, self.vocabulary)
+
+    def learning_rate(self, step: int) -> float:
+        """Return the learning rate. A later `max_steps` than `train.steps` delays the cooldown."""
+        train = self.config.train
+        if self._trainer and self._trainer.max_steps > train.steps:
+            train = train.model_copy(update={"steps": self._trainer.max_steps})
+        return learning_rate(step, self.config.model.d_model, train)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Use Adam with the schedule of section 5.3. Weight decay spares biases and gains."""
         groups = [{"params": list(self.parameters()), "weight_decay": 0.0}]
-        if decay := self.config.train.weight_decay:  # not of biases and gains
+        if decay := self.config.train.weight_decay:
             groups = [
                 {"params": [w for w in self.parameters() if w.ndim > 1], "weight_decay": decay},
                 {"params": [w for w in self.parameters() if w.ndim <= 1], "weight_decay": 0.0},
             ]
-        return torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-9, fused=True)
+        adam = torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: self.learning_rate(n + 1))
+        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
-    def _gradients_within_memory(self, share: Share) -> Tensor:
-        """If memory runs out, the step begins again with passes of half the size."""
-        random = generator(self.device).get_state()
-        while True:
-            try:
-                return self._gradients(share)
-            except (RuntimeError, MemoryError) as error:
-                parts = share.parts(self.micro_tokens)
-                if not is_out_of_memory(error) or len(parts) == len(share.indices):
-                    raise
-            self.micro_tokens = max(1, share.own_tokens // (2 * len(parts)))
-            log.warning("out of memory; going on with %d tokens a pass", self.micro_tokens)
-            generator(self.device).set_state(random)
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Clip as the Trainer says, or else as `train.clip_norm` does.
 
-    def _gradients(self, share: Share) -> Tensor:
-        self.model.zero_grad()
-        losses = []
-        for indices in share.parts(self.micro_tokens):
-            loss = self.loss(share.batch(indices)) / share.divisor
-            with torch.autocast(self.device.type, enabled=False):
-                loss.backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        `self.clip_gradients` would refuse the fused optimiser under mixed precision.
+        """
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+        elif max_norm := gradient_clip_val or self.config.train.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if not self._micro_batch_losses:  # Lightning would hold the last step's gradients longer
+            self.trainer.optimizers[0].zero_grad()
+
+    def on_train_epoch_end(self) -> None:
+        if self.trainer.max_steps == -1 and self.global_step >= self.config.train.steps:
+            self.trainer.should_stop = True
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["vocabulary"] = self.subwords.digest
+        checkpoint["unlogged_losses"] = [loss.item() for loss in self._unlogged_losses]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.vocabulary = checkpoint["vocabulary"]
+        if self._trainer:
+            device = self._trainer.strategy.root_device
+            self._unlogged_losses = [*torch.tensor(checkpoint["unlogged_losses"], device=device)]
+
+    def compile_layers(self) -> None:
+        """Compile each layer, and the loss, with dynamic shapes."""
+        fast.compile_layers(self.model)
+        self._compiled = True

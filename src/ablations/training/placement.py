@@ -17,16 +17,16 @@ class Slot(BaseModel):
 
     accelerator: Accelerator
     threads: int = 1
-    """For each rank."""
+    """Each rank has this many."""
     devices: int = 1
     gpus: str = ""
-    """Its CUDA_VISIBLE_DEVICES."""
+    """This becomes its CUDA_VISIBLE_DEVICES."""
     memory: int | None = None
-    """Bytes for each rank, on a CPU. There the system kills a process instead of refusing it."""
+    """Each rank has this many bytes on a CPU, where the system kills a process that takes more."""
     micro_tokens: int | None = None
 
     def first_micro_tokens(self, config: Config, world: int) -> int | None:
-        """The most target tokens in one pass; None is a rank's whole share of the batch."""
+        """Return the target tokens of a micro-batch, or None if a rank's whole batch fits."""
         if self.micro_tokens or not self.memory:
             return self.micro_tokens
         if working_bytes(config, config.train.batch_tokens // world) <= self.memory:
@@ -40,11 +40,11 @@ class Rank(NamedTuple):
 
     local: int = 0
     devices: int = 1
-    """On each node."""
+    """This counts the devices of one node."""
     node: int = 0
     nodes: int = 1
-    meeting: str = ""
-    """A file through which the ranks find each other."""
+    rendezvous: str = ""
+    """The ranks find each other through this file."""
 
     @property
     def number(self) -> int:
@@ -56,19 +56,19 @@ class Rank(NamedTuple):
 
 
 def rough_size(config: Config) -> int:
-    """About the number of parameters, without the seconds that importing torch takes."""
+    """Return about the number of parameters, without the seconds that importing torch takes."""
     model = config.model
     layer = 6 * model.heads * sum(model.head_sizes) + 4 * model.d_ff
     return model.d_model * (config.data.vocab_size + model.layers * layer)
 
 
 def rough_work(config: Config) -> int:
-    """Proportional to the operations that training takes."""
+    """Return a number that is proportional to the operations that training takes."""
     return rough_size(config) * config.train.steps * config.train.batch_tokens
 
 
 def working_bytes(config: Config, tokens: int) -> int:
-    """Roughly: weights, gradients and Adam's moments, and the activations of one pass."""
+    """Estimate the weights, gradients, Adam's moments and one micro-batch's activations."""
     return 24 * rough_size(config) + tokens * _bytes_a_token(config)
 
 

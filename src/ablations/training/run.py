@@ -3,120 +3,126 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
+from pytorch_lightning.loggers import Logger
 
-from ablations.config.identity import digest
 from ablations.data.prepared import Prepared, prepare
+from ablations.store.checkpoints import Weights, load_weights, save_weights
 from ablations.store.files import is_valid_zip
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record, Study
-from ablations.tracking.runs import Tracker
-from ablations.training.callbacks import Diverged, Point
-from ablations.training.checkpoints import Trained, load_weights, save_weights
-from ablations.training.evaluation import save_texts, score
-from ablations.training.fit import fit
+from ablations.tracking.runs import WandbRunLogger
+from ablations.training import extensions
+from ablations.training.callbacks import Diverged, Point, Stopped
+from ablations.training.finished import module_of
+from ablations.training.fit import EndedEarly, OutOfMemory, fit
 from ablations.training.hardware import Hardware
 from ablations.training.placement import Rank, Slot
-from ablations.training.resuming import Stopped
+from ablations.training.scoring import save_texts, score
 
-_ECHO_SECONDS = 3
+_PEER_SECONDS = 3
+"""If another rank's death is the real cause of a crash, this rank is ended within this time."""
 _LOCK_SECONDS = 1
 """Whoever asks if a run is going holds its lock for a moment."""
 
 log = logging.getLogger(__name__)
 
 
-def run(job: Job, slot: Slot, rank: Rank) -> None:
-    """Rank 0. Leaves a record or a failure, unless stopped. It needs a process of its own.
+def run_rank_zero(job: Job, slot: Slot, rank: Rank) -> None:
+    """Train and score, and leave a record or a failure unless stopped. It needs its own process.
 
-    Raises `filelock.Timeout` if another command is at work on the same weights.
+    It raises `filelock.Timeout` if another command is at work on the same weights.
     """
     with job.lock().acquire(timeout=_LOCK_SECONDS):
         if isinstance(job.outcome(), Record):
             return  # another command got there first
-        job.tidy()
-        tracker = Tracker(job.folder, job.study, job.variant, job.sweeps, job.id, job.config)
-
-        def report(point: Point) -> None:
-            log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
-            job.save_progress(point)
-            tracker.log(point)
-
+        job.remove_partial_files()
+        wandb_logger = WandbRunLogger(job)
         outcome: Record | Failure | None = None
         try:
-            outcome = _train_and_score(job, _hardware(job, slot, rank), report, tracker)
+            outcome = _train_and_score(job, _set_up(job, slot, rank), wandb_logger)
         except Stopped as stop:
             log.info("%s", stop)
         except Diverged as error:
-            job.checkpoint.unlink(missing_ok=True)
+            job.remove_resume_state()
             log.error("diverged at step %d: %s", error.step, error)
             outcome = job.fail("diverged", str(error), error.step)
         except Exception as error:
             outcome = _crashed(job, rank, error)
         finally:
-            tracker.finish(outcome)
+            wandb_logger.finish(outcome)
 
 
-def assist(job: Job, slot: Slot, rank: Rank) -> None:
-    """Any other rank. It only adds its gradients."""
+def run_other_rank(job: Job, slot: Slot, rank: Rank) -> None:
+    """Train beside rank 0, which alone scores and writes."""
     if is_valid_zip(job.weights):
-        return  # rank 0 has only to score them
+        return
     try:
-        data, hardware = prepare(job.config.data), _hardware(job, slot, rank)
-        dev = data.held_out["dev"]
-        fit(job.config, data.source, data.target, dev, hardware, lambda _: None, job.checkpoint)
-    except (Stopped, Diverged):
+        callbacks, loggers = extensions.load(job)
+        corpus, hardware = prepare(job.config.data), _set_up(job, slot, rank)
+        fit(job.config, corpus, hardware, job.checkpoint, callbacks=callbacks, loggers=loggers)
+    except (Stopped, Diverged, EndedEarly):  # rank 0 meets the same, and reports it
         pass
     except Exception as error:
         _crashed(job, rank, error)
         sys.exit(1)
 
 
+def _set_up(job: Job, slot: Slot, rank: Rank) -> Hardware:
+    sizes = slot.first_micro_tokens(job.config, rank.world), job.micro_tokens_limit()
+    hardware = Hardware.set_up(job.config, slot.accelerator, slot.threads, rank)
+    return hardware._replace(micro_tokens=min(filter(None, sizes), default=None))
+
+
 def _crashed(job: Job, rank: Rank, error: Exception) -> Failure:
+    if isinstance(error, OutOfMemory):  # the launcher sees the new limit, and starts the ranks anew
+        log.warning("%s", error)
+        job.limit_micro_tokens(error.micro_tokens)
+        sys.exit(1)
     log.exception("crashed")
-    if rank.world > 1:  # if a peer's death is the real cause, this process is ended meanwhile
-        time.sleep(_ECHO_SECONDS)
+    if rank.world > 1:
+        time.sleep(_PEER_SECONDS)
     who = f"rank {rank.number}: " if rank.number else ""
     return job.fail("crashed", who + _without_paths(error))
 
 
-def _hardware(job: Job, slot: Slot, rank: Rank) -> Hardware:
-    hardware = Hardware.set_up(job.config, slot.accelerator, slot.threads, rank)
-    return hardware._replace(micro_tokens=slot.first_micro_tokens(job.config, rank.world))
+def _train_and_score(job: Job, hardware: Hardware, wandb_logger: WandbRunLogger) -> Record:
+    def report(point: Point) -> None:
+        log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
+        job.save_progress(point)
 
-
-def _train_and_score(
-    job: Job, hardware: Hardware, report: Callable[[Point], None], tracker: Tracker
-) -> Record:
-    data = prepare(job.config.data)
-    trained = load_weights(job.weights, hardware.device)
-    if trained is None:
-        dev = data.held_out["dev"]
-        trained = fit(job.config, data.source, data.target, dev, hardware, report, job.checkpoint)
-        save_weights(job.weights, job.config, trained)
-    job.checkpoint.unlink(missing_ok=True)
+    corpus = prepare(job.config.data)
+    callbacks, loggers = extensions.load(job)
+    if (weights := load_weights(job.weights)) is None:
+        everyone = [*loggers, wandb_logger]
+        weights = fit(job.config, corpus, hardware, job.checkpoint, report, callbacks, everyone)
+        save_weights(job.weights, weights)
+    job.remove_resume_state()
     job.link_shared_weights()
-    return _score(job, trained, data, hardware, tracker)
+    record = _score(job, weights, corpus, hardware, wandb_logger)
+    _log_final_scores(record, loggers)
+    return record
 
 
 def _score(
-    job: Job, trained: Trained, data: Prepared, hardware: Hardware, tracker: Tracker
+    job: Job, weights: Weights, corpus: Prepared, hardware: Hardware, wandb_logger: WandbRunLogger
 ) -> Record:
+    model = module_of(weights).model.to(hardware.device)
     start = time.perf_counter()
     metrics: dict[str, float] = {}
     sentences: dict[str, np.ndarray] = {}
-    for split, held_out in data.held_out.items():
-        scores = score(trained.model, held_out, data.subwords, job.config.decode)
-        save_texts(job.folder, split, held_out, scores)
+    for split, held_out in corpus.held_out.items():
+        hypotheses, scores = score(model, held_out, corpus.subwords, job.config.decode)
+        save_texts(job.folder, split, held_out, hypotheses)
         if split == "dev":
-            tracker.log_samples(held_out.source_lines, scores.hypotheses, held_out.references)
+            wandb_logger.log_samples(held_out.source_lines, hypotheses, held_out.references)
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
         sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
-    end = trained.curve[-1]
+    end = weights.curve[-1]
     metrics |= {
-        "params": sum(weight.numel() for weight in trained.model.parameters()),
+        "params": sum(weight.numel() for weight in model.parameters()),
         "tokens_per_s": round(end["tokens"] / end["seconds"], 1),
         "train_seconds": end["seconds"],
         "score_seconds": round(time.perf_counter() - start, 3),
@@ -125,17 +131,26 @@ def _score(
     record = Record(
         **job.identity(),
         metrics=metrics,
-        vocabulary=digest(data.subwords.pieces()),
+        vocabulary=corpus.subwords.digest,
         signature=scores.signature,
-        curve=trained.curve,
-        provenance=trained.provenance,
+        curve=weights.curve,
+        provenance=weights.provenance,
     )
     Study(job.study).save_record(record, sentences)
     return record
 
 
+def _log_final_scores(record: Record, loggers: Sequence[Logger]) -> None:
+    for logger in loggers:
+        try:
+            logger.log_metrics(record.logged_metrics(), record.config.train.steps - 1)
+            logger.finalize("success")
+        except Exception as error:
+            log.warning("%s did not take the final scores: %r", type(logger).__name__, error)
+
+
 def _without_paths(error: Exception) -> str:
-    """The error in one line, fit to publish; the log has the rest."""
+    """Return the error in one line that is fit to publish. The log has the rest."""
     words = str(error).partition("\n")[0].split()
     short = [
         word.rpartition("/")[2] if word.lstrip("'\"").startswith("/") else word for word in words

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ablations.sweeps.options import AcceleratorName
+from ablations.launch.options import AcceleratorName
 
 app = typer.Typer()
 

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from ablations.cli.options import EveryStudy, Json
-from ablations.sweeps.options import AcceleratorName
+from ablations.launch.options import AcceleratorName
 
 app = typer.Typer()
 

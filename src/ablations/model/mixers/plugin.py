@@ -17,9 +17,7 @@ class Plugin(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.reference = config.encoder_layer
-        kind = plugins.load(self.reference)
-        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise plugins.refusal(self.reference, "it must be a subclass of torch.nn.Module")
+        kind = plugins.load_subclass(self.reference, plugins.LAYER_SETTING, nn.Module)
         try:
             self.layer = kind(config.resolved())
         except Exception as error:

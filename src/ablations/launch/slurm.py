@@ -5,26 +5,32 @@ from squeue: submitit asks sacct, which many clusters lack.
 """
 
 import logging
+import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ablations.config.identity import digest
-from ablations.errors import UserError, require
+from ablations.errors import UserError, require, suggest
+from ablations.launch import slurm_job
+from ablations.launch.options import Options
+from ablations.launch.ranks import FORKING_ENVIRONMENT, TAKEN
 from ablations.store.jobs import Job
-from ablations.store.records import Record
-from ablations.sweeps.options import Options
-from ablations.sweeps.planning import Plan
-from ablations.sweeps.sbatch import ask, rehearse, resources
-from ablations.sweeps.search_driver import OPEN_AT_ONCE
-from ablations.training import batch_job
-from ablations.training.crew import ENVIRONMENT, TAKEN
+from ablations.store.records import Record, Study
+from ablations.training.placement import Slot
 
+DEFAULT_MINUTES = 240
+_RESERVED_OPTIONS = {
+    *("job-name", "ntasks", "ntasks-per-node", "signal", "array"),
+    *("output", "no-requeue", "chdir", "clusters", "cluster"),
+}
 _SECONDS_FOR_FILES = 90
 """A network file system may show a finished job's record only so much later."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
@@ -34,26 +40,25 @@ log = logging.getLogger(__name__)
 
 
 class SlurmExecutor:
-    def __init__(self, plan: Plan, options: Options) -> None:
+    def __init__(self, study: Study, width: int, options: Options) -> None:
         """Whatever Slurm would refuse is refused here."""
         require("submitit", "submitit", "--executor slurm")
         if not all(map(shutil.which, ("sbatch", "squeue", "srun"))):
             raise UserError("--executor slurm: sbatch is not on the PATH; run this on a login node")
-        self._plan, self._prefix = plan, f"ablations-{digest(str(plan.study.runs.resolve()), 6)}-"
-        self._slot, self._sbatch = resources(options)
-        drawn = sum(OPEN_AT_ONCE * max(1, len(search.seeds)) for search in plan.searches)
-        self.width = options.jobs or len(plan.jobs) + drawn
+        self._study, self._prefix = study, f"ablations-{digest(str(study.runs.resolve()), 6)}-"
+        self._slot, self._sbatch = _resources(options)
+        self.width, self._extensions = width, options.extensions
         self.place = f"Slurm ({self._slot.accelerator})"
         self._jobs: dict[str, Job] = {}
         self._unsent: list[Job] = []
         self._cancelled: set[str] = set()
         self._gone: dict[str, tuple[str, float]] = {}
-        """For jobs that have left the queue: how, and until when to wait for their files."""
+        """This says how each job left the queue, and until when to wait for its files."""
         self._queue = self._read_queue()
-        """Slurm's ids, by ours."""
+        """This maps our run ids to Slurm's job ids."""
         self._pause, self._next_look = float(_SHORTEST_PAUSE), 0.0
         if not self._queue:  # or a limit on queued jobs could keep us from attaching
-            rehearse(self._sbatch)
+            _test_submission(self._sbatch)
 
     @property
     def running(self) -> list[Job]:
@@ -109,20 +114,20 @@ class SlurmExecutor:
     def _submit(self) -> None:
         import submitit
 
-        with self._plan.lock():  # another command may be submitting the same runs
+        with self._study.lock():  # another command may be submitting the same runs
             self._queue = self._read_queue()
             while self._unsent:
                 job = self._unsent.pop(0)
                 if job.id in self._queue or job.is_locked() or isinstance(job.outcome(), Record):
                     continue
-                job.begin()
+                job.begin(self._extensions)
                 executor = submitit.SlurmExecutor(
                     job.folder / "slurm", python=f"{shlex.quote(sys.executable)} -P"
                 )
                 executor.update_parameters(**self._parameters(job))
                 arguments = job.model_dump_json(), self._slot.model_dump_json()
                 try:
-                    self._queue[job.id] = executor.submit(batch_job.serve, *arguments).job_id
+                    self._queue[job.id] = executor.submit(slurm_job.run_node, *arguments).job_id
                 except submitit.core.utils.FailedJobError as error:
                     problem = " ".join(str(error).split())
                     raise UserError(
@@ -138,17 +143,19 @@ class SlurmExecutor:
             "time": minutes,
             "nodes": sbatch.pop("nodes"),
             "ntasks_per_node": 1,
-            "signal_delay_s": min(batch_job.NOTICE_SECONDS, 20 * minutes),
+            "signal_delay_s": min(slurm_job.NOTICE_SECONDS, 20 * minutes),
             "stderr_to_stdout": True,
             "wckey": None,
-            "setup": [f"export {name}={value}" for name, value in ENVIRONMENT.items()],
+            "setup": [f"export {name}={value}" for name, value in FORKING_ENVIRONMENT.items()],
             # srun does not inherit the job's CPUs in every version of Slurm.
             "srun_args": ["--kill-on-bad-exit", f"--cpus-per-task={sbatch['cpus-per-task']}"],
             "additional_parameters": sbatch | {"requeue": True},
         }
 
     def _read_queue(self) -> dict[str, str]:
-        lines = ask("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%r|%j")
+        lines = _slurm(
+            "squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%r|%j"
+        )
         queue = {}
         for slurm_id, reason, name in (line.split("|", 2) for line in lines.splitlines()):
             if name.startswith(self._prefix):
@@ -162,7 +169,80 @@ class SlurmExecutor:
             return TAKEN  # if it has not ended, another command has it
         ending = "its Slurm job ended"
         with suppress(UserError):  # Slurm forgets a job after some minutes
-            state = ask("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", slurm_id)
+            state = _slurm(
+                "squeue", "--noheader", "--states=all", "--format=%T", "--jobs", slurm_id
+            )
             ending += f" as {state.strip()}"
-        attempt, cause = batch_job.last_ending(job)
+        attempt, cause = slurm_job.last_ending(job)
         return f"{ending}: {cause}" if attempt.startswith(f"{slurm_id}.") else ending
+
+
+def _resources(options: Options) -> tuple[Slot, dict[str, Any]]:
+    """Return what a run gets on each of its nodes, and the options of sbatch that ask for it."""
+    sbatch = {str(key).lstrip("-").replace("_", "-"): v for key, v in options.slurm.items()}
+    for key, value in sbatch.items():
+        if key in _RESERVED_OPTIONS:
+            raise UserError(f"--slurm {key}: runs are found and followed through this; drop it")
+        if not re.fullmatch(r"[a-z][a-z-]+", key) or not str(value).isprintable():
+            raise UserError(f"--slurm {key}: expected an option of sbatch, such as account=lab")
+    if not str(sbatch.setdefault("nodes", 1)).isdigit() or not (nodes := int(str(sbatch["nodes"]))):
+        raise UserError(f"--nodes cannot be {sbatch['nodes']}; use 1 or more")
+    each, left_over = divmod(options.devices or nodes, nodes)
+    if left_over:
+        raise UserError(
+            f"--devices counts all of a run's devices, so {options.devices} cannot be shared "
+            f"among {nodes} nodes; use a multiple of {nodes}"
+        )
+    cuda = _has_gpus(sbatch) if options.accelerator == "auto" else options.accelerator != "cpu"
+    if cuda and not {"gres", "gpus", "gpus-per-node"} & sbatch.keys():
+        sbatch["gres"] = f"gpu:{each}"
+    sbatch.setdefault("cpus-per-task", each * (2 if cuda else 1))
+    sbatch |= {"nodes": nodes, "time": _minutes(str(sbatch.get("time", DEFAULT_MINUTES)))}
+    accelerator: Any = "cuda" if cuda else "cpu"
+    return Slot(accelerator=accelerator, devices=each, micro_tokens=options.micro_tokens), sbatch
+
+
+def _test_submission(sbatch: Mapping[str, object]) -> None:
+    flags = (f"--{key}" if value is True else f"--{key}={value}" for key, value in sbatch.items())
+    try:
+        _slurm("sbatch", "--test-only", "--wrap=true", *flags)
+    except UserError as error:
+        # It also says this when nodes are down, which a real job would wait for.
+        where = [f"--partition={sbatch['partition']}"] if "partition" in sbatch else []
+        states = _slurm("sinfo", "--noheader", "--format=%t", *where).split()
+        if "not available" not in str(error) or {"idle", "mix", "alloc"} >= set(states):
+            raise
+
+
+def _has_gpus(sbatch: Mapping[str, object]) -> bool:
+    """Return whether the partition has GPUs. The machine that submits seldom has any."""
+    lines = [line.split() for line in _slurm("sinfo", "--noheader", "--format=%P %G").splitlines()]
+    if "partition" not in sbatch:
+        return any("gpu" in gres for name, gres in lines if name.endswith("*"))
+    chosen, known = str(sbatch["partition"]).split(","), {name.rstrip("*") for name, _ in lines}
+    for name in set(chosen) - known:
+        raise UserError(f'unknown partition "{name}"; {suggest(name, known)}')
+    return any("gpu" in gres for name, gres in lines if name.rstrip("*") in chosen)
+
+
+def _minutes(text: str) -> int:
+    """Read any of Slurm's ways of writing a time."""
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (60, 1, 1 / 60) if match[1] or len(parts) == 3 else (1, 1 / 60)
+        total = 1440 * int(match[1] or 0) + sum(n * u for n, u in zip(parts, units, strict=False))
+        if total:
+            return math.ceil(total)
+    raise UserError(f'--time cannot be "{text}"; give minutes, H:MM:SS or D-H')
+
+
+def _slurm(*command: str) -> str:
+    # A user's own defaults for squeue would hide jobs, which would then be submitted again.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        problem = " ".join(done.stderr.split())
+        raise UserError(
+            f"{command[0]} failed ({problem}); check the cluster, and the Slurm options"
+        )
+    return done.stdout

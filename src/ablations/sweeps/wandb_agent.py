@@ -1,4 +1,4 @@
-"""One point that a W&B agent hands out, and its place in the study."""
+"""`ablations trial` under a W&B agent: one point that it hands out, and its place in the study."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -13,15 +14,17 @@ from rich.console import Console
 from ablations.config.identity import digest
 from ablations.config.yaml_files import parse_yaml
 from ablations.errors import UserError
+from ablations.launch.options import Options
 from ablations.store.jobs import Job
-from ablations.store.records import Failure, Record, Trial
+from ablations.store.records import Trial
 from ablations.store.trials import trials_of
-from ablations.sweeps.coordinator import carry_out
+from ablations.sweeps.coordinator import run_sweep
 from ablations.sweeps.files import Sweep, parse_sweep
-from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan, grid_of, new_trial, search_of, seed_axis
 from ablations.tracking import remote
-from ablations.tracking.runs import Tracker
+
+EXTENSIONS_VARIABLE = "ABLATIONS_EXTENSIONS"
+"""`--backend wandb` names the file of the user's callbacks and loggers in this."""
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +35,22 @@ class _Terminated(KeyboardInterrupt):
 
 def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: Options) -> None:
     """Train the plan's one run. If it is done already, W&B gets a replay."""
+    if path := os.environ.get(EXTENSIONS_VARIABLE):
+        options = replace(options, extensions=Path(path).read_bytes())
     trial, sweep = None, _sweep()
     if sweep:
-        plan = replace(plan, jobs=[plan.jobs[0].model_copy(update={"sweeps": (sweep.name,)})])
+        job = plan.jobs[0].model_copy(update={"sweeps": (sweep.name,)})
+        plan = replace(plan, jobs=[job], sweeps={sweep.name: sweep})
         try:
-            trial = _enrol(plan, sweep, point)
+            trial = _store_sweep(plan, sweep, point)
         except UserError as error:  # another of its points is at fault, and its trial will say so
             log.warning("this run will be listed apart from its sweep: %s", error)
     (job,) = plan.jobs
     agent = os.getppid()
-    if sweep and sweep.ladder:
+    if sweep and sweep.hyperband:
         signal.signal(signal.SIGTERM, _raise_terminated)
     try:
-        trained = carry_out(plan, console, options)
+        trained = run_sweep(plan, console, options)
     except _Terminated:
         # An agent stops a run early with SIGTERM. So does a cluster, but it ends the agent too.
         if sweep and trial and os.getppid() == agent and _is_at_a_rung(sweep, job):
@@ -53,7 +59,9 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
             job.fail("pruned", cause)  # the checkpoint stays, in case that is wrong
         raise
     if not trained and (outcome := job.outcome()):
-        _replay(job, outcome)
+        from ablations.tracking.runs import replay  # it imports Lightning
+
+        replay(job, outcome)
 
 
 def _raise_terminated(*_: object) -> None:
@@ -62,7 +70,7 @@ def _raise_terminated(*_: object) -> None:
 
 def _is_at_a_rung(sweep: Sweep, job: Job) -> bool:
     logged = sum(sweep.goal.metric in point for point in job.history())
-    rungs = sweep.ladder.rungs if sweep.ladder else ()
+    rungs = sweep.hyperband.rungs if sweep.hyperband else ()
     return not job.outcome() and any(rung <= logged for rung in rungs)
 
 
@@ -80,17 +88,17 @@ def _sweep() -> Sweep | None:
         return None
 
 
-def _enrol(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | None:
+def _store_sweep(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | None:
     """Store the sweep as `ablations sweep` would, so that the tables come out the same."""
     study, seeds = plan.study, [] if seed_axis(sweep) else [plan.jobs[0].config.seed]
     plan.save()
     if not sweep.is_search:
-        with plan.lock():
+        with study.lock():
             study.extend_grid(grid_of(plan.base, sweep, seeds)[0])
         return None
     values = {each.key: _value_at(point, each.key) for each in sweep.parameters}
     drawn = {each.key: each.locate(values[each.key]) for each in sweep.parameters}
-    with plan.lock():
+    with study.lock():
         # `--backend wandb` has stored the search, and trains each point's other seeds afterwards.
         stored = (s for s in study.searches() if s.name == sweep.name)
         same = (s for s in stored if s.version == search_of(plan.base, sweep, s.seeds).version)
@@ -99,7 +107,7 @@ def _enrol(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | None:
         if sweep.method == "grid" and (old := [t for t in trials if t.drawn == drawn]):
             return old[0]  # a new W&B sweep goes through the grid from its start
         number, key = len(trials), digest(os.environ.get("WANDB_RUN_ID"))
-        trial = new_trial(plan, sweep, search, values, drawn, number, key)[0]
+        trial = new_trial(plan, search, values, drawn, number, key)
         study.save_search(search)
         study.save_trial(trial)
     return trial
@@ -113,12 +121,3 @@ def _value_at(point: Mapping[str, Any], key: str) -> Any:
         if key.startswith(f"{name}.") and isinstance(value, Mapping) and key not in point:
             return _value_at(value, key.removeprefix(f"{name}."))
     raise UserError(f'the trial\'s JSON lacks "{key}"')
-
-
-def _replay(job: Job, outcome: Record | Failure) -> None:
-    job.folder.mkdir(parents=True, exist_ok=True)
-    who = job.folder, job.study, job.variant, job.sweeps, job.id, job.config
-    tracker = Tracker(*who, replay=True)
-    for point in outcome.curve if isinstance(outcome, Record) else ():
-        tracker.log(point)
-    tracker.finish(outcome)

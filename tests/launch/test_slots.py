@@ -1,15 +1,15 @@
 import pytest
 
 from ablations import UserError, load_config
-from ablations.sweeps.options import Options
-from ablations.sweeps.slots import share_out
+from ablations.launch.options import Options
+from ablations.launch.slots import divide_machine
 from ablations.training.placement import working_bytes
 
 CARDS = dict.fromkeys(["1", "3", "4", "GPU-a", "7"], 80 * 2**30)
 
 
 def slots(config, gpus=CARDS, memory=2**40, **options):
-    return share_out([load_config(config)] * 30, Options(**options), 32, memory, gpus)
+    return divide_machine([load_config(config)] * 30, Options(**options), 32, memory, gpus)
 
 
 def test_runs_on_several_gpus_get_disjoint_ones_out_of_those_allowed():
@@ -28,7 +28,7 @@ def test_ranks_on_a_cpu_share_its_cores():
     assert [(s.devices, s.threads) for s in slots("toy", {}, devices=4, jobs=2)] == [(4, 4)] * 2
 
 
-def test_a_batch_too_large_for_a_laptop_is_taken_in_passes():
+def test_a_batch_too_large_for_a_laptop_is_taken_in_micro_batches():
     (slot,), paper = slots("paper", {}, memory=8 * 2**30), load_config("paper")
     tokens = slot.first_micro_tokens(paper, 1)
     assert working_bytes(paper, tokens) < slot.memory < working_bytes(paper, 2 * tokens)

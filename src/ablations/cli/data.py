@@ -1,23 +1,40 @@
-"""`ablations data`: a corpus, described."""
+"""The commands that get a study's inputs ready: `data` and `init`."""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-import rich.box
-import rich.table
+import typer
+from typer import Argument
 
-from ablations.cli import output
-from ablations.config.changes import parse_overrides
-from ablations.config.schema import DataConfig
+from ablations.cli.options import Config, Json
 from ablations.config.tokens import MAX_PIECES
-from ablations.data.summary import summarise
-from ablations.sweeps import requests
+
+if TYPE_CHECKING:
+    from ablations.config.schema import DataConfig
+
+app = typer.Typer()
 
 
-def describe(config: str | None, overrides: Sequence[str], *, as_json: bool) -> None:
-    data = requests.corpus(config, parse_overrides(overrides))
+@app.command("data")
+def describe_data(
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE...]")] = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Prepare a corpus, and describe it.
+
+    Shows the pairs that are kept and dropped, their lengths, and dev sentences that also occur in
+    training.
+    """
+    from ablations.cli import output
+    from ablations.config.changes import parse_overrides
+    from ablations.data.summary import summarise
+    from ablations.sweeps import requests
+
+    data = requests.corpus(config, parse_overrides(overrides or []))
     summary = summarise(data)
-    if as_json:
+    if json:
         output.show_json(summary)
         return
     splits = [split for split in ("train", "dev", "test") if split in summary]
@@ -32,7 +49,25 @@ def describe(config: str | None, overrides: Sequence[str], *, as_json: bool) -> 
         print(*_held_out(split, summary[split]), sep="\n")
 
 
-def _training(train: dict[str, Any], data: DataConfig) -> list[str]:
+@app.command()
+def init(folder: Annotated[Path, Argument(help="Where to put them.")] = Path()) -> None:
+    """Write editable copies of the shipped configs and sweeps. Files that exist are left alone."""
+    from ablations.config.yaml_files import SHIPPED, SUFFIXES
+    from ablations.store.files import write_text
+
+    for original in sorted([*SHIPPED.glob("configs/*.yaml"), *SHIPPED.glob("sweeps/*.yaml")]):
+        copy, text = folder / original.relative_to(SHIPPED), original.read_text(encoding="utf-8")
+        # A new a.yaml would be found before the user's a.yml.
+        names = (copy.with_suffix(suffix) for suffix in SUFFIXES)
+        if own := next((name for name in names if name.exists() or name.is_symlink()), None):
+            is_same = own.is_file() and own.read_bytes() == text.encode()
+            print(f"{own}: {'already there' if is_same else 'differs, and is left alone'}")
+        else:
+            write_text(copy, text)
+            print(f"{copy}: written")
+
+
+def _training(train: dict[str, Any], data: "DataConfig") -> list[str]:
     reasons = {
         "held_out": "held out for dev, or sharing a source with it",
         "empty_side": "empty side",
@@ -53,7 +88,10 @@ def _training(train: dict[str, Any], data: DataConfig) -> list[str]:
     ]
 
 
-def _lengths(summary: dict[str, Any], splits: Sequence[str], data: DataConfig) -> rich.table.Table:
+def _lengths(summary: dict[str, Any], splits: Sequence[str], data: "DataConfig") -> Any:
+    import rich.box
+    import rich.table
+
     grid = rich.table.Table("set", "side", box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for name in ("pairs", "pieces", "mean", "median", "95%", "longest"):
         grid.add_column(name, justify="right")
@@ -78,5 +116,5 @@ def _held_out(split: str, facts: dict[str, Any]) -> list[str]:
 
 
 def _quoted(line: str) -> str:
-    """Short, and with no control characters for the terminal to obey."""
+    """Return the line short, and with no control characters for the terminal to obey."""
     return repr(line if len(line) <= 80 else f"{line[:77]}...")

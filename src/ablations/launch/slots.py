@@ -12,31 +12,34 @@ import psutil
 
 from ablations.config.schema import Config
 from ablations.errors import UserError
-from ablations.sweeps.options import Options
+from ablations.launch.options import Options
 from ablations.training.placement import NO_GPU, Slot, working_bytes
 
 SLOT_VARIABLE = "ABLATIONS_SLOT"
-"""Through which a command hands each of its W&B agents a part of the machine."""
+"""A command hands each of its W&B agents a part of the machine through this."""
 
 _PROCESS_BYTES = {"cpu": 0.6e9, "cuda": 2e9}
-"""Host memory for the libraries alone."""
+"""The libraries alone take this much host memory."""
 _CUDA_CONTEXT_BYTES = 0.8e9
 _RUNS_A_CARD = 4
 """A small run leaves a GPU idle while Python launches its kernels; others can fill the gaps."""
 
 
 def choose_slots(configs: Sequence[Config], options: Options) -> list[Slot]:
-    """`configs` are all the plan's runs, done or not, so a rerun gets the same threads."""
+    """Return a slot for each run that can go at once.
+
+    `configs` are all the plan's runs, done or not, so a rerun gets the same threads.
+    """
     if handed := os.environ.get(SLOT_VARIABLE):
         return [Slot.model_validate_json(handed)]
     gpus = {} if options.accelerator == "cpu" else _gpus()
     if options.accelerator in ("cuda", "gpu") and not gpus:
         raise UserError(NO_GPU)
     cores = joblib.cpu_count(only_physical_cores=True)
-    return share_out(configs, options, cores, _host_bytes(), gpus)
+    return divide_machine(configs, options, cores, _host_bytes(), gpus)
 
 
-def share_out(
+def divide_machine(
     configs: Sequence[Config], options: Options, cores: int, memory: int, gpus: dict[str, int]
 ) -> list[Slot]:
     devices, jobs, usable = options.devices or 1, options.jobs, 0.8 * memory
@@ -54,8 +57,8 @@ def share_out(
     if not gpus:
         ranks = jobs * devices
         room = max(1, int(usable / ranks - _PROCESS_BYTES["cpu"]))
-        share = {"accelerator": "cpu", "threads": max(1, cores // ranks), "memory": room}
-        return [slot.model_copy(update=share)] * jobs
+        on_cpu = {"accelerator": "cpu", "threads": max(1, cores // ranks), "memory": room}
+        return [slot.model_copy(update=on_cpu)] * jobs
     if devices > 1 and jobs * devices > len(gpus):
         raise UserError(
             f"{jobs} run(s) at once on {devices} GPUs each need {jobs * devices}, but {len(gpus)} "
@@ -67,7 +70,7 @@ def share_out(
 
 
 def _host_bytes() -> int:
-    """The machine's memory, or less inside a container or a cluster job."""
+    """Return the machine's memory, or less inside a container or a cluster job."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
@@ -78,7 +81,7 @@ def _host_bytes() -> int:
 
 
 def _gpus() -> dict[str, int]:
-    """The memory of each GPU that we may use, by its entry in CUDA_VISIBLE_DEVICES."""
+    """Return the memory of each GPU that we may use, by its entry in CUDA_VISIBLE_DEVICES."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,9 @@
-"""Running jobs on this machine, each in processes of its own."""
+"""Running jobs on this machine, with a worker process for each slot.
+
+A worker imports the libraries once. For each job, a line of JSON on its stdin, it forks fresh
+ranks and answers with a line that says how they ended. An empty line stops the run. So does the end
+of stdin, and then the worker ends too.
+"""
 
 import contextlib
 import os
@@ -6,23 +11,26 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 
+from ablations.launch import ranks
 from ablations.store.jobs import Job
-from ablations.training.crew import ENVIRONMENT, describe, kill_tree
-from ablations.training.placement import Slot
-from ablations.training.worker import STOP_SECONDS
+from ablations.training.placement import Rank, Slot
+
+STOP_SECONDS = 6
+"""A run has this long to save itself."""
 
 
 class _Worker:
     def __init__(self, slot: Slot) -> None:
-        environment = dict(os.environ) | ENVIRONMENT
+        environment = dict(os.environ) | ranks.FORKING_ENVIRONMENT
         environment |= {"CUDA_VISIBLE_DEVICES": slot.gpus, "OMP_NUM_THREADS": str(slot.threads)}
         environment.pop("WANDB_SERVICE", None)  # through ours, a killed run would look finished
         # -P keeps a user's own random.py, say, from shadowing the library's.
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ablations.training.worker", slot.model_dump_json()],
+            [sys.executable, "-P", "-m", __name__, slot.model_dump_json()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -40,7 +48,7 @@ class _Worker:
             self._orders.write(f"{line}\n".encode())
 
     def answer(self) -> str:
-        """How its job ended; nothing if the worker itself has died."""
+        """Return how its job ended, or nothing if the worker itself has died."""
         return self._answers.readline().decode().strip()
 
     def ask_to_end(self) -> None:
@@ -48,7 +56,7 @@ class _Worker:
 
     def kill(self) -> None:
         if self.process.poll() is None:
-            kill_tree(self.process.pid)
+            ranks.kill_tree(self.process.pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -57,12 +65,12 @@ class _Worker:
 
 
 class LocalExecutor:
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self.width, self._slots = len(slots), slots
+    def __init__(self, slots: Sequence[Slot], extensions: bytes) -> None:
+        self.width, self._slots, self._extensions = len(slots), slots, extensions
         devices = f"{slots[0].devices} × " if slots[0].devices > 1 else ""
         self.place = f"{devices}{slots[0].accelerator}"
         self._jobs: dict[int, Job] = {}
-        """By slot."""
+        """These and the workers are kept by the index of their slot."""
         self._workers: dict[int, _Worker] = {}
 
     @property
@@ -73,7 +81,7 @@ class LocalExecutor:
         return not job.is_locked()
 
     def start(self, job: Job) -> None:
-        job.begin()
+        job.begin(self._extensions)
         index = min(set(range(self.width)) - set(self._jobs))
         if index not in self._workers:
             self._workers[index] = _Worker(self._slots[index])
@@ -89,7 +97,7 @@ class LocalExecutor:
         for worker in select.select(list(busy), [], [], seconds)[0]:
             if not (ending := worker.answer()):
                 self._workers.pop(busy[worker]).kill()
-                ending = describe(worker.process.returncode, "its worker")
+                ending = ranks.describe_exit(worker.process.returncode, "its worker")
             ended.append((self._jobs.pop(busy[worker]), ending))
         return ended
 
@@ -105,3 +113,29 @@ class LocalExecutor:
         finally:  # also after a second Ctrl-C
             for worker in self._workers.values():
                 worker.kill()
+
+
+def _work(slot: Slot) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    ranks.import_libraries()
+    orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)  # a buffer would hide a stop
+
+    def watch(running: ranks.Ranks) -> str:
+        while not (ending := running.ending()):
+            if orders.fileno() in running.wait(None, orders.fileno()):
+                running.stop(STOP_SECONDS)
+                return ranks.STOPPED
+        return ending
+
+    for line in orders:
+        if line.strip():  # an empty one was meant for a run that has ended by itself
+            with tempfile.TemporaryDirectory() as folder:
+                first = Rank(devices=slot.devices, rendezvous=f"{folder}/rendezvous")
+                print(ranks.launch(Job.model_validate_json(line), slot, first, watch), file=answers)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError):  # the coordinator was killed
+        _work(Slot.model_validate_json(sys.argv[1]))
+    os._exit(0)  # nothing is left to clean up, and unloading torch takes a second

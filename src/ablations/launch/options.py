@@ -1,8 +1,8 @@
-"""How runs are carried out. None of this is in a run's id."""
+"""How and where runs are carried out. None of this is in a run's id."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ablations.errors import UserError, suggest
 
@@ -25,8 +25,12 @@ class Options:
     storage: str | None = None
     executor: str = "local"
     slurm: Mapping[str, object] = field(default_factory=dict)
-    """Options of sbatch, by their long names."""
+    """These are options of sbatch, by their long names."""
     detach: bool = False
+    sampler: Any = None
+    pruner: Any = None
+    extensions: bytes = b""
+    """The user's callbacks and loggers, from `extensions.pack`."""
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
@@ -38,6 +42,11 @@ class Options:
         if self.executor != "slurm" and (given := [*self.slurm, *["detach"] * self.detach]):
             raise UserError(
                 f'"{given[0]}" is a setting for Slurm; add --executor slurm, or drop it'
+            )
+        if self.backend == "wandb" and (self.sampler or self.pruner):
+            raise UserError(
+                "with --backend wandb, W&B's server draws and stops the points, so Optuna's "
+                "sampler and pruner would do nothing; drop --backend, and the runs still log to W&B"
             )
         if self.backend == "wandb" and self.executor == "slurm":
             raise UserError(

@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from importlib import import_module
 from multiprocessing.connection import wait
 from typing import Any
@@ -17,16 +18,18 @@ import psutil
 from filelock import Timeout
 
 from ablations.store.jobs import Job
+from ablations.store.records import Study
 from ablations.training.placement import Rank, Slot
 
-TAKEN = "taken"
-"""The ending of a run whose weights another command is at work on."""
+# Any other ending of a run is a sentence that says what went wrong.
+TAKEN = "another command is at work on its weights"
+STOPPED = "it was told to stop"
 
-ENVIRONMENT = {
+FORKING_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy's threads would not survive the fork
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # nor would CUDA, if a check started it
 }
-"""For the process that forks, from its start."""
+"""The process that forks needs these from its start."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -41,33 +44,51 @@ def import_libraries() -> None:
     gc.enable()
 
 
-class Crew:
+def launch(job: Job, slot: Slot, first: Rank, watch: Callable[["Ranks"], str]) -> str:
+    """Start this machine's ranks, and return the ending that `watch` waits for.
+
+    A rank that runs out of memory lowers the job's limit on micro-batches and exits. Its peers may
+    be halfway through an exchange of gradients, so they all start again from the checkpoint.
+    """
+    while True:
+        limit = job.micro_tokens_limit()
+        fresh = first._replace(rendezvous=f"{first.rendezvous}.{limit or 0}")
+        with closing(Ranks(job, slot, fresh)) as ranks:
+            ending = watch(ranks)
+        if ending in (STOPPED, TAKEN) or job.micro_tokens_limit() in (None, limit):
+            return ending
+        Study(job.study).forget_failure(job.id)  # a peer may have taken the exit for a crash
+
+
+class Ranks:
     def __init__(self, job: Job, slot: Slot, first: Rank) -> None:
         # macOS's system libraries do not survive a fork.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         ranks = [first._replace(local=local) for local in range(slot.devices)]
-        self._world = first.world
+        self.first = first
         self._processes = {
-            rank.number: context.Process(target=_serve, args=(job, slot, rank)) for rank in ranks
+            rank.number: context.Process(target=_run_rank, args=(job, slot, rank)) for rank in ranks
         }
         for process in self._processes.values():
             process.start()
 
     def wait(self, seconds: float | None, *others: int) -> list[Any]:
-        """Until a rank ends, or one of the `others` can be read."""
+        """Wait until a rank ends, or one of the `others` can be read."""
         alive = [p.sentinel for p in self._processes.values() if p.exitcode is None]
         return wait([*alive, *others], 0 if self.ending() else seconds)
 
     def ending(self) -> str | None:
-        """Why the run is over, if it is. Only a record shows that it succeeded."""
+        """Return why the run is over, if it is. Only a record shows that it succeeded."""
         codes = {number: process.exitcode for number, process in self._processes.items()}
         if codes.get(0) == os.EX_TEMPFAIL:
             return TAKEN
         # When one rank is killed, the others fail in its wake; the cause is the signal.
         for number, code in sorted(codes.items(), key=lambda item: item[1] or 0):
             if code:
-                return describe(code, f"its rank {number}" if self._world > 1 else "its process")
-        return "it was told to stop" if codes.get(0) == 0 or self.succeeded() else None
+                return describe_exit(
+                    code, f"its rank {number}" if self.first.world > 1 else "its process"
+                )
+        return STOPPED if codes.get(0) == 0 or self.succeeded() else None
 
     def succeeded(self) -> bool:
         return all(process.exitcode == 0 for process in self._processes.values())
@@ -81,23 +102,23 @@ class Crew:
             self.wait(deadline - time.monotonic())
 
     def close(self) -> None:
-        """Leave no process behind: a rank whose peer is gone would wait for ever."""
+        """Leave no process behind, as a rank whose peer is gone would wait for ever."""
         for process in self._processes.values():
             if process.exitcode is None:
                 kill_tree(process.pid)
             process.join()
 
 
-def describe(code: int, who: str) -> str:
+def describe_exit(code: int, who: str) -> str:
     if code == -signal.SIGKILL:
-        return f"{who} was killed, perhaps for want of memory (try fewer --jobs, or --micro-tokens)"
+        return f"{who} was killed, perhaps for lack of memory (try fewer --jobs, or --micro-tokens)"
     if code < 0:
         return f"{who} got {signal.Signals(-code).name}"
     return f"{who} ended with status {code}"
 
 
 def kill_tree(pid: int) -> None:
-    """W&B's helpers leave their parent's process group, so killing that would miss them."""
+    """Kill a process with its descendants, since W&B's helpers leave its process group."""
     with suppress(psutil.Error):
         parent = psutil.Process(pid)
         for process in (parent, *parent.children(recursive=True)):
@@ -105,17 +126,12 @@ def kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def follow_parent(number: signal.Signals) -> None:
-    """Have the system send this process a signal when its parent dies."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
-
-
-def _serve(job: Job, slot: Slot, rank: Rank) -> None:
-    from ablations.training.run import assist, run
+def _run_rank(job: Job, slot: Slot, rank: Rank) -> None:
+    from ablations.training.run import run_other_rank, run_rank_zero
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    follow_parent(signal.SIGTERM)
+    if sys.platform == "linux":  # get that signal when the parent dies
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
     job.folder.mkdir(parents=True, exist_ok=True)
     with job.log.open("ab") as log, open(os.devnull) as nothing:  # noqa: PTH123
         for stream, number in ((nothing, 0), (log, 1), (log, 2)):
@@ -125,7 +141,7 @@ def _serve(job: Job, slot: Slot, rank: Rank) -> None:
     logging.getLogger("ablations").setLevel(logging.INFO)
     logging.getLogger("ablations").addHandler(_Warnings(job))
     try:
-        (assist if rank.number else run)(job, slot, rank)
+        (run_other_rank if rank.number else run_rank_zero)(job, slot, rank)
     except Timeout:
         sys.exit(os.EX_TEMPFAIL)
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -17,36 +18,37 @@ import psutil
 from rich.console import Console
 
 from ablations.errors import UserError
-from ablations.store.files import write_text
-from ablations.store.records import Failure
+from ablations.launch.local import STOP_SECONDS
+from ablations.launch.options import Options
+from ablations.launch.ranks import kill_tree
+from ablations.launch.slots import SLOT_VARIABLE, choose_slots
+from ablations.store.files import atomic_write, write_text
+from ablations.store.records import Failure, logged_name
 from ablations.store.trials import trial_result, trials_of
-from ablations.sweeps import agent, coordinator, preflight
+from ablations.sweeps import coordinator
 from ablations.sweeps.files import Sweep
-from ablations.sweeps.options import Options
 from ablations.sweeps.planning import Plan, seed_axis
-from ablations.sweeps.slots import SLOT_VARIABLE, choose_slots
+from ablations.sweeps.requests import preflight
 from ablations.sweeps.states import all_configs
 from ablations.sweeps.storage import Storage
+from ablations.sweeps.wandb_agent import EXTENSIONS_VARIABLE
 from ablations.tracking import remote, service
-from ablations.tracking.runs import logged_name
-from ablations.training.crew import kill_tree
 from ablations.training.placement import Slot
-from ablations.training.worker import STOP_SECONDS
 
-_KNOCK_EVERY_SECONDS = 5
+_PING_EVERY_SECONDS = 5
 _FALLING_BACK = "W&B does not answer, and its sweeps cannot run offline; Optuna takes over"
 
 log = logging.getLogger(__name__)
 
 
-def carry_out(
+def run_sweep(
     plan: Plan, console: Console, options: Options, after_round: Callable[[], None] = lambda: None
 ) -> None:
-    """What the agents leave, such as a base that no point lists, is trained afterwards."""
+    """Run the agents, and then train what they leave, such as a base that no point lists."""
     remote.require_login("--backend wandb")
     slots = choose_slots(all_configs(plan), options)
     Storage(plan, options.storage)
-    preflight.check(plan, retry=options.retry)
+    preflight(plan, retry=options.retry)
     plan.save()
     started = time.time()
 
@@ -66,10 +68,10 @@ def carry_out(
         for sweep in plan.sweeps.values():
             if _is_over(plan, sweep):
                 continue
-            if not service.answers():
+            if not service.is_reachable():
                 raise TimeoutError
             path = remote.create_sweep(for_wandb(plan, sweep, options))
-            with closing(_Agents(plan, path, slots)) as agents:
+            with closing(_Agents(plan, path, slots, options.extensions)) as agents:
                 if not agents.wait(giving_up):
                     raise TimeoutError
             if giving_up():
@@ -80,11 +82,11 @@ def carry_out(
                 log.warning("%s", error)
     except TimeoutError:
         log.warning(_FALLING_BACK)
-    coordinator.carry_out(plan, console, options, after_round, tried=failed())
+    coordinator.run_sweep(plan, console, options, after_round, tried=failed())
 
 
 def _is_over(plan: Plan, sweep: Sweep) -> bool:
-    """Whether it is a search that has no more to draw."""
+    """Return whether it is a search that has no more to draw."""
     for search in (search for search in plan.searches if search.name == sweep.name):
         trials = trials_of(plan.study, search)
         scores = (trial_result(search, trial, plan.study.record).score for trial in trials)
@@ -96,7 +98,7 @@ def _is_over(plan: Plan, sweep: Sweep) -> bool:
 
 
 def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
-    """The sweep's file, with our command, and with seeds for a grid."""
+    """Return the sweep's file, with our command, and with seeds for a grid."""
     content = json.loads(json.dumps(sweep.content, default=str))
     command = ["ablations", "trial", *["--retry"] * options.retry, "${args_json}"]
     content |= {"name": sweep.name, "command": command}
@@ -119,12 +121,15 @@ def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
 
 
 class _Agents:
-    def __init__(self, plan: Plan, path: str, slots: list[Slot]) -> None:
+    def __init__(self, plan: Plan, path: str, slots: list[Slot], extensions: bytes) -> None:
         base = plan.study.runs / "base.yaml"
         write_text(base, plan.base.config.model_dump_json(indent=1))
+        with atomic_write(extensions_path := plan.study.runs / "extensions.pickle") as file:
+            file.write(extensions)
         environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
             "ABLATIONS_CONFIG": str(base),
             "ABLATIONS_STUDY": plan.study.name,
+            EXTENSIONS_VARIABLE: str(extensions_path),
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
             "WANDB_DIR": str(plan.study.runs.resolve()),
             # A few runs that diverge would otherwise make an agent give up on the rest.
@@ -134,7 +139,7 @@ class _Agents:
         self._trials: set[psutil.Process] = set()
         self._agents = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", agent.__name__, path],
+                [sys.executable, "-P", "-m", __name__, path],
                 stdin=subprocess.PIPE,
                 stdout=sys.__stderr__,
                 env=environment | {SLOT_VARIABLE: slot.model_dump_json()},
@@ -144,13 +149,13 @@ class _Agents:
         ]
 
     def wait(self, giving_up: Callable[[], bool]) -> bool:
-        """False if W&B went away. The runs in progress are then finished, and no others begun."""
-        next_knock, answers = time.monotonic() + _KNOCK_EVERY_SECONDS, True
+        """Return False if W&B went away. The runs in progress then finish, and no others begin."""
+        next_ping, answers = time.monotonic() + _PING_EVERY_SECONDS, True
         while self._is_busy() and not giving_up():
             time.sleep(0.5)
-            if answers and time.monotonic() > next_knock:
-                answers = service.answers() or service.answers()
-                next_knock = time.monotonic() + _KNOCK_EVERY_SECONDS
+            if answers and time.monotonic() > next_ping:
+                answers = service.is_reachable() or service.is_reachable()
+                next_ping = time.monotonic() + _PING_EVERY_SECONDS
                 if not answers:
                     self._dismiss()
         return answers
@@ -173,7 +178,7 @@ class _Agents:
         for process in self._agents:
             if process.poll() is None:
                 process.send_signal(signal.SIGSTOP)  # so that it starts nothing more
-                self._trials.update(agent.trials_of(process.pid))
+                self._trials.update(_trial_processes(process.pid))
                 for helper in set(psutil.Process(process.pid).children()) - self._trials:
                     kill_tree(helper.pid)
                 process.kill()
@@ -183,7 +188,7 @@ class _Agents:
 
     def _is_busy(self) -> bool:
         agents = [process for process in self._agents if process.poll() is None]
-        self._trials.update(trial for process in agents for trial in agent.trials_of(process.pid))
+        self._trials.update(trial for process in agents for trial in _trial_processes(process.pid))
         self._trials = set(filter(_is_alive, self._trials))
         return bool(agents or self._trials)
 
@@ -192,3 +197,27 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def _trial_processes(pid: int) -> list[psutil.Process]:
+    """Return an agent's `ablations trial` processes. Its other children are W&B's helpers."""
+    found = []
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children():
+            with suppress(psutil.Error):
+                found += [child] * ("trial" in child.cmdline())
+    return found
+
+
+def _end_with_the_coordinator() -> None:
+    """When stdin closes, as it does however the coordinator ends, have the run save itself."""
+    os.read(sys.stdin.fileno(), 1)
+    for trial in _trial_processes(os.getpid()):
+        with suppress(psutil.Error):
+            trial.send_signal(signal.SIGINT)
+    os._exit(1)
+
+
+if __name__ == "__main__":  # one agent, of the sweep ENTITY/PROJECT/ID
+    threading.Thread(target=_end_with_the_coordinator, daemon=True).start()
+    remote.run_agent(sys.argv[1])

@@ -3,27 +3,29 @@
 import os
 import signal
 import subprocess
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
+from ablations.launch.ranks import STOPPED, TAKEN, Ranks, import_libraries, launch
 from ablations.store.jobs import Job
 from ablations.store.records import Study
-from ablations.training.crew import TAKEN, Crew, import_libraries
 from ablations.training.placement import Rank, Slot
 
 NOTICE_SECONDS = 120
-"""How long before its time limit a job asks to be told."""
+"""A job asks to be told this long before its time limit."""
 _ENDING = "ending"
 
 
 def last_ending(job: Job) -> tuple[str, str]:
-    """Which try of the job ended last, and why. The other nodes, and the coordinator, ask."""
+    """Return which attempt at the job ended last, and why."""
     with suppress(FileNotFoundError):
         attempt, _, cause = (job.folder / _ENDING).read_text().partition(" ")
         return attempt, cause
     return "", ""
 
 
-def serve(job_json: str, slot_json: str) -> None:
+def run_node(job_json: str, slot_json: str) -> None:
     signals: set[int] = set()
     for number in (signal.SIGTERM, signal.SIGUSR2):  # in place of submitit's handlers
         signal.signal(number, lambda number, _: signals.add(number))
@@ -34,13 +36,15 @@ def serve(job_json: str, slot_json: str) -> None:
     slurm_id = os.environ["SLURM_JOB_ID"]
     attempt = f"{slurm_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     node, nodes = (int(os.environ[name]) for name in ("SLURM_NODEID", "SLURM_JOB_NUM_NODES"))
-    meeting = job.folder.resolve() / f"meeting-{attempt}"
-    if not node:  # of the try before Slurm requeued this job
+    if not node:  # it would be from before Slurm requeued this job
         Study(job.study).forget_failure(job.id)
-    ending = _train(job, slot, Rank(0, slot.devices, node, nodes, str(meeting)), attempt, signals)
+    import_libraries()
+    first = Rank(0, slot.devices, node, nodes, str(job.folder.resolve() / f"rendezvous-{attempt}"))
+    ending = launch(job, slot, first, partial(_watch, job, signals))
     if node:
         return
-    meeting.unlink(missing_ok=True)
+    for path in job.folder.glob("rendezvous-*"):
+        path.unlink(missing_ok=True)
     if job.outcome() or ending == TAKEN:
         return
     if signals:
@@ -49,35 +53,34 @@ def serve(job_json: str, slot_json: str) -> None:
         job.fail("crashed", ending)
 
 
-def _train(job: Job, slot: Slot, first: Rank, attempt: str, signals: set[int]) -> str:
-    """Until this node's ranks end, another node's do, or Slurm says so. Gives the reason."""
+def _watch(job: Job, signals: set[int], ranks: Ranks) -> str:
+    """Wait until this node's ranks end, another node's do, or Slurm says so. Return the reason."""
+    node, progress_before = ranks.first.node, job.progress()
+    attempt = Path(ranks.first.rendezvous).name.removeprefix("rendezvous-")
 
-    def heard() -> str | None:
+    def ending_elsewhere() -> str | None:
         whose, cause = last_ending(job)
         return cause if whose == attempt else None
 
     def must_leave() -> bool:
         # A job that got nowhere is left to its time limit, or it would requeue for ever.
-        has_notice = bool(signals) and not first.node and job.progress() != before
+        has_notice = bool(signals) and not node and job.progress() != progress_before
         return signal.SIGTERM in signals or has_notice
 
-    import_libraries()
-    before = job.progress()
-    with closing(Crew(job, slot, first)) as crew:
-        while not (ending := crew.ending() or heard()):
-            if must_leave():
-                crew.stop(NOTICE_SECONDS / 2)
-                ending = "Slurm stopped it"
-                break
-            crew.wait(1)
-        # The other nodes' ranks end when training does, while rank 0 goes on to score.
-        if not heard() and not (first.node and (signals or crew.succeeded())):
-            (job.folder / _ENDING).write_text(f"{attempt} {ending}")
+    while not (ending := ranks.ending() or ending_elsewhere()):
+        if must_leave():
+            ranks.stop(NOTICE_SECONDS / 2)
+            ending = STOPPED
+            break
+        ranks.wait(1)
+    # The other nodes' ranks end when training does, while rank 0 goes on to score.
+    if not ending_elsewhere() and not (node and (signals or ranks.succeeded())):
+        (job.folder / _ENDING).write_text(f"{attempt} {ending}")
     return ending
 
 
 def _requeue(slurm_id: str) -> None:
-    """Not a job that Slurm is already ending: that one is cancelled, or requeued for us."""
+    """Requeue the job, unless Slurm is ending it: then it is cancelled, or requeued for us."""
     state = subprocess.check_output(["squeue", "--noheader", "--format=%T", "--jobs", slurm_id])
     if state.strip() == b"RUNNING":
         subprocess.run(["scontrol", "requeue", slurm_id], check=True)

@@ -1,0 +1,333 @@
+"""The commands that train runs, and keep track of them.
+
+Each imports its work once it is chosen, so that `--help` waits for neither pandas nor torch.
+"""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+from typer import Argument, Option
+
+from ablations.cli.options import (
+    CONFIG_HELP,
+    STUDY_HELP,
+    Accelerator,
+    Config,
+    EveryStudy,
+    Json,
+    Retry,
+    StudyName,
+)
+from ablations.errors import RunFailed, UserError
+from ablations.launch.options import BackendName, ExecutorName, Options
+
+if TYPE_CHECKING:
+    from ablations.sweeps.planning import Plan
+
+app = typer.Typer()
+
+Devices = Annotated[
+    int | None, Option(min=1, help="GPUs for each run; on a CPU, processes. Default: 1.")
+]
+MicroTokens = Annotated[
+    int | None, Option(min=1, help="The target tokens of a micro-batch. Default: what fits.")
+]
+Executor = Annotated[ExecutorName, Option(help="Train here, or on a cluster.")]
+Partition = Annotated[str | None, Option(metavar="NAME", help="Slurm: the partition.")]
+Time = Annotated[
+    str | None,
+    Option(
+        "--time",
+        metavar="TIME",
+        help="Slurm: minutes or H:MM:SS, after which a run saves and requeues. Default: 4 hours.",
+    ),
+]
+Nodes = Annotated[int | None, Option(min=1, help="Slurm: nodes for each run. Default: 1.")]
+Sbatch = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="Slurm: any other option of sbatch, such as mem=32G."),
+]
+Logger = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Also log to csv, tensorboard or module:Class; may be repeated."),
+]
+Detach = Annotated[bool, Option("--detach", help="Slurm: submit the runs and exit.")]
+
+
+@app.command()
+def sweep(
+    arguments: Annotated[list[str], Argument(metavar="SWEEP... [KEY=VALUE...]")],
+    config: Config = None,
+    study: StudyName = None,
+    seeds: Annotated[int | None, Option(min=1, help="Run seeds 1 to N. Default: 3.")] = None,
+    jobs: Annotated[int | None, Option(min=1, help="Runs at once. Default: what fits.")] = None,
+    devices: Devices = None,
+    accelerator: Accelerator = "auto",
+    micro_tokens: MicroTokens = None,
+    backend: Annotated[BackendName, Option(help="Who hands out the points.")] = "optuna",
+    storage: Annotated[
+        str | None, Option(metavar="URL", help="Optuna's database. Default: a file in runs/.")
+    ] = None,
+    sampler: Annotated[
+        str | None, Option(metavar="MODULE:CLASS", help="Optuna's sampler for a search.")
+    ] = None,
+    pruner: Annotated[
+        str | None, Option(metavar="MODULE:CLASS", help="Optuna's pruner for a search.")
+    ] = None,
+    logger: Logger = None,
+    executor: Executor = "local",
+    partition: Partition = None,
+    time: Time = None,
+    nodes: Nodes = None,
+    slurm: Sbatch = None,
+    detach: Detach = False,
+    retry: Retry = False,
+    fail_fast: Annotated[bool, Option("--fail-fast", help="Stop when a run fails.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the runs, and estimate time and disk.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Train what is missing, then print and write the table.
+
+    A SWEEP is a name or a path; table3 is every sweep behind the paper's table, and all adds
+    window and layer_types. KEY=VALUE changes the base, which makes a study of its own.
+    """
+    from ablations import api
+    from ablations.cli import output
+    from ablations.config.changes import split_arguments
+    from ablations.sweeps import requests, states
+
+    options = api.build_options(
+        logger=logger,
+        sampler=sampler,
+        pruner=pruner,
+        jobs=jobs,
+        devices=devices,
+        accelerator=accelerator,
+        micro_tokens=micro_tokens,
+        retry=retry,
+        fail_fast=fail_fast,
+        backend=backend,
+        storage=storage,
+        executor=executor,
+        slurm=_sbatch(slurm, partition=partition, time=time, nodes=nodes),
+        detach=detach,
+    )
+    names, overrides = split_arguments(arguments)
+    plan = requests.sweeps(names, config, overrides, study, seeds, needs_data=not dry_run)
+    if dry_run:
+        _show_dry_run(plan, options, as_json=json)
+        return
+    show_table = partial(output.show_table, plan.study, stderr=json)
+    try:
+        api.run_sweep(plan, options, output.console(stderr=True), after_round=show_table)
+    except KeyboardInterrupt:
+        if plan.study.exists():
+            show_table(searches=True)
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        raise
+    except RunFailed:  # a search has lost its storage
+        show_table(searches=True)
+        raise
+    if not detach:
+        output.conclude(plan.study, list(plan.sweeps), stderr=json)
+    if json:
+        output.show_json({"study": plan.study.name, "runs": states.describe(states.all_jobs(plan))})
+    states.raise_failures(plan)
+
+
+@app.command()
+def train(
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE...]")] = None,
+    config: Config = None,
+    study: StudyName = None,
+    devices: Devices = None,
+    accelerator: Accelerator = "auto",
+    micro_tokens: MicroTokens = None,
+    logger: Logger = None,
+    executor: Executor = "local",
+    partition: Partition = None,
+    time: Time = None,
+    nodes: Nodes = None,
+    slurm: Sbatch = None,
+    detach: Detach = False,
+    retry: Retry = False,
+    json: Json = False,
+) -> None:
+    """Train one run, as a variant in the config's study."""
+    from ablations import api
+    from ablations.cli import output
+    from ablations.config.changes import parse_overrides
+    from ablations.sweeps import requests
+
+    options = api.build_options(
+        logger=logger,
+        devices=devices,
+        accelerator=accelerator,
+        micro_tokens=micro_tokens,
+        retry=retry,
+        executor=executor,
+        slurm=_sbatch(slurm, partition=partition, time=time, nodes=nodes),
+        detach=detach,
+    )
+    plan = requests.one_run(config, parse_overrides(overrides or []), study)
+    api.run_sweep(plan, options, output.console(stderr=True))
+    _show_record(plan, as_json=json)
+
+
+@app.command()
+def trial(
+    point: Annotated[str, Argument(metavar="JSON")],
+    config: Annotated[str | None, Option(envvar="ABLATIONS_CONFIG", help=CONFIG_HELP)] = None,
+    study: Annotated[str | None, Option(envvar="ABLATIONS_STUDY", help=STUDY_HELP)] = None,
+    devices: Annotated[
+        int | None, Option(min=1, envvar="ABLATIONS_DEVICES", help="GPUs for the run.")
+    ] = None,
+    retry: Retry = False,
+) -> None:
+    """Train one point of a sweep, as a W&B agent passes it."""
+    from ablations import api
+    from ablations.cli import output
+    from ablations.sweeps import files, requests
+
+    options, console = Options(devices=devices, retry=retry), output.console(stderr=True)
+    plan = requests.one_run(config, files.parse_point(point), study)
+    if "WANDB_SWEEP_ID" in os.environ:
+        from ablations.sweeps.wandb_agent import run_point
+
+        run_point(plan, files.point_values(point), console, options)
+    else:
+        api.run_sweep(plan, options, console)
+    _show_record(plan, as_json=False)
+
+
+@app.command()
+def status(
+    study: EveryStudy = None,
+    json: Json = False,
+) -> None:
+    """Show which runs are done, running, failed and waiting."""
+    from ablations.cli import output
+    from ablations.store.records import Study
+    from ablations.sweeps import states
+
+    everything = []
+    for each in Study.existing(study):
+        jobs = states.stored_jobs(each)
+        runs = states.describe(jobs, count_parameters=json)
+        everything += [run | {"study": each.name} for run in runs]
+        if not json:
+            _show_runs(each.name, runs)
+            failed = (job for job, run in zip(jobs, runs, strict=True) if run["state"] == "failed")
+            for line in states.failure_lines(failed):
+                print(line)
+    if json:
+        output.show_json({"runs": everything})
+
+
+@app.command()
+def pull(
+    project: Annotated[
+        str | None,
+        Argument(metavar="[[ENTITY/]PROJECT]", help="Default: WANDB_PROJECT, or ablations."),
+    ] = None,
+    study: EveryStudy = None,
+) -> None:
+    """Fetch records from a W&B project, for agents that share no disk."""
+    from ablations.cli import output
+    from ablations.store.records import Study
+    from ablations.tracking import remote, service
+
+    project = project or service.project()
+    if not (new := remote.pull(project, study)):
+        wanted = f'the study "{study}"' if study else "any study"
+        raise UserError(f'the W&B project "{project}" has no run of {wanted}; name another')
+    for name, count in new.items():
+        print(f'Study "{name}": {count} new record(s).')
+        if Study(name).exists():
+            output.show_table(Study(name), searches=True)
+
+
+def _sbatch(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
+    parts = (pair.partition("=") for pair in pairs or ())
+    given = {key: value if equals else True for key, equals, value in parts}
+    return given | {key: value for key, value in named.items() if value is not None}
+
+
+def _show_record(plan: "Plan", *, as_json: bool) -> None:
+    from ablations.cli import output
+    from ablations.store.records import Record
+    from ablations.sweeps.states import raise_failures
+
+    raise_failures(plan)
+    output.mention_offline_runs(plan.study)
+    (job,) = plan.jobs
+    if not isinstance(record := job.outcome(), Record):
+        return  # it was left with Slurm
+    if as_json:
+        output.show_json(record.model_dump(mode="json"))
+    else:
+        scores = record.metrics
+        print(
+            f"{job.name} on {job.config.data.label()}: dev BLEU {scores['dev_bleu']:.2f}, "
+            f"chrF {scores['dev_chrf']:.2f}, perplexity {scores['dev_ppl']:.2f}; "
+            f"files are in {job.folder}"
+        )
+
+
+def _show_dry_run(plan: "Plan", options: Options, *, as_json: bool) -> None:
+    import rich.filesize
+
+    from ablations.cli import output
+    from ablations.sweeps.estimates import estimate
+    from ablations.sweeps.progress import duration
+    from ablations.sweeps.states import all_jobs, describe
+
+    runs, cost = describe(all_jobs(plan)), estimate(plan, options)
+    if as_json:
+        output.show_json(
+            {"study": plan.study.name, "runs": runs, "estimate": cost and cost._asdict()}
+        )
+        return
+    _show_runs(plan.study.name, runs)
+    for search in plan.searches:
+        each = len(search.seeds) or 1
+        print(f'The search "{search.name}" draws {search.extent}, of {each} run(s) each.')
+    if cost:
+        disk = rich.filesize.decimal(cost.disk_bytes)
+        print(
+            f"Estimate for {cost.runs} run(s), {cost.at_once} at a time: about "
+            f"{duration(cost.seconds)} and {disk} of disk. The time is from {cost.basis}."
+        )
+
+
+def _show_runs(study: str, runs: Sequence[dict[str, Any]]) -> None:
+    import rich.box
+    import rich.table
+    from rich.text import Text
+
+    from ablations.cli import output
+    from ablations.sweeps.states import State
+
+    grid = rich.table.Table("id", "variant", box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("seed", "params"):
+        grid.add_column(name, justify="right")
+    grid.add_column("state")
+    for run in runs:
+        config, state = run["config"], run["state"]
+        if "step" in run:
+            state += f" at step {run['step']}/{config['train']['steps']}"
+        params = "" if run["params"] is None else f"{run['params']:,}"
+        grid.add_row(*map(Text, (run["id"], run["variant"], str(config["seed"]), params, state)))
+    if runs:
+        output.console().print(grid)
+    counts = Counter(run["state"] for run in runs)
+    states = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
+    variants = len({run["variant"] for run in runs})
+    print(f'Study "{study}": {len(runs)} runs of {variants} variants{states and "; "}{states}.')
