@@ -26,7 +26,7 @@ def model_s(rounds: int) -> None:
 
 
 def base_model(rounds: int) -> None:
-    """Multi30k's sentences, under the paper's 37,000 rows of vocabulary."""
+    """Train on Multi30k's sentences, under the paper's 37,000 rows of vocabulary."""
     _compare("base model", _workload("paper", 2, 4), rounds, {"fp32": 1.2, "bf16": 1.5})
 
 

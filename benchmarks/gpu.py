@@ -86,7 +86,7 @@ def _profile(name: str, work: Workload, steps: int = 15) -> None:
 
 
 def sharing(_: int) -> None:
-    """Whole `toy` runs, scoring and start-up included."""
+    """Count whole `toy` runs an hour, with their scoring and start-up."""
     prepare(load_config("toy").data)
     for name, options in (("one at a time", ["--jobs=1", "--seeds=1"]), ("sharing the card", [])):
         with tempfile.TemporaryDirectory() as folder:

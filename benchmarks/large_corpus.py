@@ -18,7 +18,7 @@ from benchmarks.measuring import judge, show
 
 PAIRS = 4_500_000
 WORDS = {"en": (1_300_000, 24.0, 0), "de": (2_500_000, 22.5, 1)}
-"""Distinct words to draw from, words a sentence, and extra syllables a word."""
+"""Each language has its distinct words, words a sentence, and extra syllables a word."""
 _CHUNK = 50_000
 
 # All that a run does between its start and its first step, the imports too.
@@ -61,7 +61,7 @@ def prepare_large(rounds: int, pairs: int = PAIRS) -> None:
 
 
 def generate(folder: Path, pairs: int) -> None:
-    """Made-up words with Zipf's frequencies, in sentences of log-normal length."""
+    """Write made-up words with Zipf's frequencies, in sentences of log-normal length."""
     folder.mkdir()
     (folder / "corpus.yaml").write_text("extends: paper\ndata.train: [train.en, train.de]\n")
     random, spread = np.random.default_rng(0), 0.55
@@ -80,7 +80,7 @@ def generate(folder: Path, pairs: int) -> None:
 
 
 def _words(size: int, extra: int, random: np.random.Generator) -> np.ndarray:
-    """(size, bytes): a word, zeros, and a space. Rarer words have more syllables."""
+    """Return (size, bytes): a word, zeros, and a space. Rarer words have more syllables."""
     syllables = [f"{a}{b}{c}" for a in "bdfghklmnprstvwz" for b in "aeiou" for c in ["", *"nrst"]]
     table = np.array(syllables, "S3").view(np.uint8).reshape(-1, 3)
     most = 5 + extra

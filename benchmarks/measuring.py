@@ -46,7 +46,7 @@ def judge(
 
 
 def matmul_rate(device: str, precision: str, threads: int) -> float:
-    """Operations a second in a large product of random numbers, at the best of 30 tries."""
+    """Return the operations a second in a large random product, at the best of 30 tries."""
     torch.set_num_threads(threads)
     size, repeats = (8192, 10) if device == "cuda" else (2400, 1)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -62,7 +62,7 @@ def matmul_rate(device: str, precision: str, threads: int) -> float:
 
 
 def operations_a_token(config: Config, source_share: float) -> float:
-    """In the weight matrices, forward and backward, with `source_share` source tokens to it."""
+    """Count the weights' work, forward and backward, with `source_share` source tokens to it."""
     m = config.model
     square, feed_forward = m.d_model**2, 2 * m.d_model * m.d_ff
     on_each_side = m.layers * (6 * square + feed_forward)  # cross keys are made from the source

@@ -15,7 +15,7 @@ from benchmarks.workload import Workload, timing_corpus
 
 
 def tokens_per_second(work: Workload) -> float:
-    """Real target tokens, by the wall clock. Its few dev evaluations are of one sentence."""
+    """Count real target tokens by the wall clock. The few dev evaluations are of one sentence."""
     os.environ |= {"WANDB_MODE": "offline", "WANDB_SILENT": "true"} | work.environment
     hardware = Hardware.set_up(work.config, work.device, work.threads)
     short = {"steps": work.warmup_steps + work.steps, "eval_every": work.warmup_steps}

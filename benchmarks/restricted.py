@@ -50,7 +50,7 @@ def _ours(n: int) -> Callable[[], Tensor]:
 
 
 def _dense(n: int) -> Callable[[], Tensor]:
-    """At its best: no mask, and heads that are already apart."""
+    """Run dense attention at its best: with no mask, and heads that are already apart."""
     Q, K, V = (_random(1, HEADS, n, D_MODEL // HEADS) for _ in range(3))
     return lambda: F.scaled_dot_product_attention(Q, K, V)
 
@@ -77,7 +77,7 @@ def _rate(operation: Callable[[], Tensor], n: int, backward: bool) -> Callable[[
 
 
 def _peak_gb(n: int, whole_layer: bool) -> float:
-    """On a CPU, of the whole process, with the inputs and torch itself."""
+    """Return the peak memory. On a CPU it is the whole process's, with the inputs and torch."""
     torch.set_num_threads(THREADS)
     if whole_layer:
         layer = EncoderLayer(ModelConfig(d_model=D_MODEL, heads=HEADS, window=WINDOW)).to(DEVICE)

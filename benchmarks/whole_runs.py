@@ -37,7 +37,7 @@ def records(folder: str | Path, study: str) -> list[Record]:
 
 
 def trained_model_s(norm: str) -> tuple[Record, Path]:
-    """A whole `multi30k` run, and its weights. Eole can only load the pre-norm form."""
+    """Return a whole `multi30k` run and its weights. Eole can only load the pre-norm form."""
     prepare(load_config("multi30k").data)  # here, where a relative ABLATIONS_MIRROR holds
     KEPT.mkdir(parents=True, exist_ok=True)
     (KEPT / "norm.yaml").write_text("method: grid\nparameters: {model.norm: {value: pre}}\n")

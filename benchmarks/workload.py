@@ -27,7 +27,7 @@ class Workload:
     target: Sentences
     warmup_steps: int
     steps: int
-    """Timed, after the warm-up, of which they are a multiple."""
+    """These are timed, after the warm-up, of which they are a multiple."""
     device: str = "cpu"
     threads: int = 1
     environment: dict[str, str] = field(default_factory=dict)
@@ -49,7 +49,7 @@ def timing_corpus(source: Sentences, target: Sentences) -> Prepared:
 
 
 def synthetic(pairs: int, vocab_size: int, mean_length: float) -> tuple[Sentences, Sentences]:
-    """Pairs with Zipf-distributed pieces and log-normal lengths; WMT14's mean is about 29."""
+    """Return pairs of Zipf-distributed pieces and log-normal lengths. WMT14's mean is 29."""
     random, spread = np.random.default_rng(0), 0.55
     target = random.lognormal(np.log(mean_length) - spread**2 / 2, spread, pairs)
     sides = []

@@ -48,7 +48,7 @@ train:
   batch_tokens: 25000     # real target tokens a step
   warmup: 4000
   lr_scale: 1.0
-  cooldown: 0.0           # last share of the steps, in which the rate falls linearly to 0
+  cooldown: 0.0           # last share of the steps, in which the learning rate falls linearly to 0
   label_smoothing: 0.1
   clip_norm: null         # the most that a gradient's norm may be
   weight_decay: 0.0       # decoupled, as in AdamW; on matrices alone

@@ -20,7 +20,7 @@ ABLATIONS = [sys.executable, "-m", "ablations"]
 
 
 def write_tiny(parameters="{model.heads: {value: 8}}", rest="method: grid", folder=Path()):
-    """configs/tiny.yaml, and the sweep sweeps/mine.yaml."""
+    """Write configs/tiny.yaml, and the sweep sweeps/mine.yaml."""
     for kind, name, text in (
         ("configs", "tiny", TINY),
         ("sweeps", "mine", f"{rest}\nparameters: {parameters}\n"),
@@ -35,7 +35,7 @@ def start(*arguments, **more):
 
 
 def finish(process, status=0):
-    """Its stdout and stderr."""
+    """Wait for the process, and return its stdout and stderr."""
     try:
         out, err = process.communicate(timeout=240)
     finally:
@@ -59,7 +59,7 @@ def until(condition, process=None, seconds=150):
 
 
 def step_reached():
-    """The furthest that any run of the study "s" has got."""
+    """Return the furthest step that any run of the study "s" has reached."""
     steps = [0]
     for path in Path().glob("runs/s/*/progress.json"):
         with contextlib.suppress(FileNotFoundError):
@@ -84,7 +84,7 @@ def assert_all_end(processes):
 
 
 def weights(study):
-    """Each run's final weights, by its id."""
+    """Return each run's final weights, by its id."""
     paths = Path("runs", study).glob("*/weights.ckpt")
     states = {path.parent.name: torch.load(path)["state_dict"].values() for path in paths}
     return {run_id: [x.numpy().tobytes() for x in state] for run_id, state in states.items()}

@@ -19,7 +19,7 @@ data.vocab_size: 200
 
 @cache
 def sentences(count=300, start=0):
-    """Pairs of the toy corpus, with distinct sources."""
+    """Return pairs of the toy corpus, with distinct sources."""
     return tuple(dict(CORPORA["toy"].read("train")).items())[start : start + count]
 
 
@@ -37,12 +37,12 @@ def write_aligned(stem, pairs, languages=("en", "de")):
 
 
 def own(**settings):
-    """The `data` section of a config with these settings."""
+    """Return the `data` section of a config with these settings."""
     return load_config("toy", {"data": {"vocab_size": 200} | settings}).data
 
 
 def training_text(prepared):
-    """The pairs that a run would train on."""
+    """Return the pairs that a run would train on."""
 
     def lines(side):
         ids, lengths = side.take(np.arange(len(side.lengths)))

@@ -11,7 +11,7 @@ VOCAB = 29
 
 
 def small_model(vocab=VOCAB, **changes):
-    """In eval mode, with biases and gains that are not at their trivial starting values."""
+    """Return a model in eval mode, whose biases and gains are not at their trivial start."""
     config = ModelConfig(**{"layers": 2, "d_model": 24, "d_ff": 40, "heads": 4} | changes)
     model = Transformer(config, vocab).eval()
     for weight in model.parameters():
@@ -29,7 +29,7 @@ def pack(rows, multiple=1):
 
 
 def value_and_gradients(function, *inputs):
-    """The output, and the gradients of a fixed random mix of it."""
+    """Return the output, and the gradients of a fixed random mix of it."""
     leaves = [x.detach().clone().requires_grad_() for x in inputs]
     out = function(*leaves)
     mix = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)

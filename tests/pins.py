@@ -47,7 +47,7 @@ def short_config(changes):
 
 
 def signatures():
-    """The parameters of each exported function, in order."""
+    """Return the parameters of each exported function, in order."""
     functions = (getattr(ablations, name) for name in ablations.__all__)
     return {
         function.__name__: [
@@ -60,7 +60,7 @@ def signatures():
 
 
 def options():
-    """Each command's arguments and options, with their defaults and environment variables."""
+    """Return each command's parameters, with their defaults and environment variables."""
     (script,) = entry_points(group="console_scripts", name="ablations")
     app = sys.modules[script.load().__module__].app
     return {
@@ -73,13 +73,13 @@ def options():
 
 
 def columns():
-    """The header of each published CSV."""
+    """Return the header of each published CSV."""
     paths = sorted(ROOT.glob("results/reference*/**/*.csv"))
     return {str(path.relative_to(ROOT)): path.read_text().partition("\n")[0] for path in paths}
 
 
 def _run_ids():
-    """The ids of every shipped grid's first seed, on every shipped config."""
+    """Return the ids of every shipped grid's first seed, on every shipped config."""
     ids = {}
     for config in ("paper", "multi30k", "quick", "toy"):
         command = [sys.executable, "-m", "ablations", "sweep", "all", "lr", f"--config={config}"]

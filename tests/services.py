@@ -85,7 +85,7 @@ def ask(*command):
 
 @contextmanager
 def slurm():
-    """Two nodes of two CPUs. While it lasts, Slurm's commands reach this cluster and no other."""
+    """Start two nodes of two CPUs. Meanwhile Slurm's commands reach this cluster and no other."""
     munged, mungekey, slurmctld, slurmd, _ = map(_program, _SLURM)
     with ExitStack() as stack:
         folder, user = stack.enter_context(tempfile.TemporaryDirectory()), getpass.getuser()
@@ -116,7 +116,7 @@ def cancel_all():
 
 @contextmanager
 def postgres():
-    """Gives its URL."""
+    """Start a server, and give its URL."""
     initdb, server, is_ready = map(_program, _POSTGRESQL)
     user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to be root
     with tempfile.TemporaryDirectory() as folder:

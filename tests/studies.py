@@ -22,7 +22,7 @@ def planned(*sweeps, config="toy", overrides=(), study=None, seeds=None):
 
 
 def add_record(plan, job, accuracy=0.5, **fields):
-    """A run that gets each n-gram right with the given probability."""
+    """Store a run that gets each n-gram right with the given probability."""
     random = np.random.default_rng(int(job.id, 16))
     totals = np.tile([20, 19, 18, 17], (300, 1))
     counts = random.binomial(totals, accuracy)
@@ -42,7 +42,7 @@ def add_record(plan, job, accuracy=0.5, **fields):
 
 
 def add_lifelike(plan, job, bleu, *, loss=None, sentences=200, seed_sd=0.15, **fields):
-    """A run near the given BLEU, on sentences of mixed length and difficulty, with a curve.
+    """Store a run near the given BLEU, on sentences of mixed length and difficulty.
 
     A window costs more the longer the sentence, and the cost of training follows the model's size.
     """
@@ -91,7 +91,7 @@ def _point(step, ppl):
 
 
 def full_study(*sweeps, sentences=200, **options):
-    """Made-up records for every run: the paper's differences, doubled, where it has any."""
+    """Store made-up records, with the paper's differences doubled where it has any."""
     plan = planned(*sweeps, overrides=FULL_OVERRIDES, **{"study": "full"} | options)
     plan.save()
     for job in plan.jobs:

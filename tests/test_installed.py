@@ -37,7 +37,7 @@ def run(*command, **options):
 
 @pytest.fixture(params=["wheel", "git"])
 def installed(request, tmp_path_factory, monkeypatch):
-    """The `bin` of a new environment, which borrows every library but this package."""
+    """Return the `bin` of a new environment, which borrows every library but this package."""
     folder = tmp_path_factory.mktemp("installed")
     monkeypatch.delenv("PYTHONPATH", raising=False)
     if request.param == "wheel":

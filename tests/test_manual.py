@@ -1,13 +1,16 @@
 """The manual's commands are ones that the product takes, and its sweeps can be planned."""
 
+import os
 import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import typer
+from commands import run, write_tiny
 
 from ablations.cli.app import app
 from ablations.config.changes import split_arguments
@@ -47,3 +50,40 @@ def test_a_command_of_the_manual_is_understood(line, workdir, monkeypatch):
         chosen = given["config"], changes, given["study"], given["seeds"]
         plan = requests.sweeps(names, *chosen, needs_data=False)
         assert plan.jobs or plan.searches
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_example_of_a_stock_trainer_runs(workdir):
+    (example,) = (block for block in python_blocks("docs/python.md") if "pl.Trainer" in block)
+    exec(example, names := {})
+    assert names["trainer"].global_step == 100
+    assert names["trainer"].callback_metrics["dev/ppl"] < 100  # guessing gives 1,000
+
+
+@pytest.mark.slow
+def test_the_worked_factor_takes_one_key_and_one_edit(workdir):
+    for folder in ("src", "configs", "sweeps"):
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
+    key, edit = (block.strip() for block in python_blocks("docs/architecture.md"))
+    for name, old, new in (
+        (
+            "config/schema.py",
+            "class ModelConfig(Section):",
+            f"class ModelConfig(Section):\n    {key}",
+        ),
+        ("model/transformer.py", "self.activation = nn.ReLU(inplace=True)", edit),
+    ):
+        path = Path("src/ablations", name)
+        path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+    write_tiny("{model.activation: {values: [relu, gelu]}}")
+    edited = os.environ | {"PYTHONPATH": str(workdir / "src"), "WANDB_MODE": "disabled"}
+    arguments = "sweep", "mine", "--config=tiny", "--seeds=1", "model.dropout=0", "--study=s"
+    _, messages = run(*arguments, env=edited)
+    table = pd.read_csv("results/s/table3.csv")
+    assert table.variant.tolist() == ["base", "activation=gelu"]
+    assert 1e-3 < abs(table.ppl[1] / table.ppl[0] - 1) < 0.2
+    assert 'the fast forms do not know "activation"' in messages

@@ -25,7 +25,7 @@ RELEASES = sorted(RELEASED.glob("format-*"))
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def study(request, workdir):
-    """A small `toy` study, with a variant that diverged, and one run's weights."""
+    """Open a small `toy` study, with a variant that diverged, and one run's weights."""
     shutil.copytree(request.param, workdir, dirs_exist_ok=True)
     return Study("old")
 
@@ -55,7 +55,7 @@ def test_stored_weights_score_as_they_did(study):
 
 @pytest.fixture
 def searched(workdir, monkeypatch):
-    """A study on a user's own file, with a search, a further test set and Table 1."""
+    """Open a study on a user's own file, with a search, a further test set and Table 1."""
     shutil.copytree(RELEASED / "search-1", workdir, dirs_exist_ok=True)
     monkeypatch.setenv("ABLATIONS_CACHE", str(workdir / "cache"))
     return Study("old")

@@ -26,7 +26,7 @@ class StandIn(ThreadingHTTPServer):
         self._lock = threading.Lock()
 
     def variables(self):
-        """The environment of a user who is logged in here."""
+        """Return the environment of a user who is logged in here."""
         return {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "a" * 40, "no_proxy": "127.0.0.1"}
 
     def handle_error(self, *_):
@@ -96,7 +96,7 @@ class StandIn(ThreadingHTTPServer):
         return {"createAgent": {"agent": {"id": sent["sweep"]}}}
 
     def Heartbeat(self, sent):
-        """Hands an idle agent the next point, whatever the sweep's method."""
+        """Hand an idle agent the next point, whatever the sweep's method."""
         points, commands = self.sweeps[sent["id"]]["points"], []
         for run_id in json.loads(sent["runState"]):
             if self.should_stop(self.runs.get(run_id, {"history": []})):

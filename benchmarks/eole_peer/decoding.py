@@ -48,7 +48,7 @@ def export(folder: Path, weights: dict[str, Tensor], *, heads: int) -> None:
 
 
 def _rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """One of our tensors as Eole stores it: under one name or several."""
+    """Return one of our tensors as Eole stores it, under one name or several."""
     *path, kind = name.split(".")
     match path:
         case ["embedding"]:
@@ -74,7 +74,7 @@ def _rename(name: str, tensor: Tensor) -> dict[str, Tensor]:
 def translate(
     folder: Path, engine: str, source: list[list[int]], *, threads: int, beam: int = BEAM
 ) -> tuple[list[list[int]], float]:
-    """Each sentence's translation by the model exported to `folder`, and the seconds it all took.
+    """Return the translations of the model exported to `folder`, and the seconds they took.
 
     Neither the sources nor the translations hold BOS or EOS.
     """

@@ -12,12 +12,12 @@ def words(ids: list[int]) -> list[str]:
 
 
 def pieces(tokens: list[str]) -> list[int]:
-    """The inverse of `words`."""
+    """Undo `words`."""
     return [SPECIALS.index(token) if token in SPECIALS else int(token) for token in tokens]
 
 
 def model(*, layers: int, d_model: int, d_ff: int, heads: int) -> dict[str, Any]:
-    """Our model with `norm: pre`; Eole's decoder has no post-norm form."""
+    """Describe our model with `norm: pre`, as Eole's decoder has no post-norm form."""
     return {
         "architecture": "transformer",
         "layers": layers,

@@ -21,7 +21,7 @@ def tokens_per_second(
     warmup_steps: int,
     steps: int,
 ) -> tuple[float, float]:
-    """Real target tokens a second over `steps` steps after the warm-up, and peak resident MB.
+    """Return the real target tokens a second after the warm-up, and the peak resident MB.
 
     Sentences hold no BOS or EOS. `batch_tokens` is the mean of real target tokens a step.
     """
@@ -69,7 +69,7 @@ def tokens_per_second(
 
 
 def padded_batch_size(source: list[list[int]], target: list[list[int]], batch_tokens: int) -> int:
-    """The `batch_size` at which Eole's batches hold `batch_tokens` real target tokens on average.
+    """Return the `batch_size` at which Eole's batches average `batch_tokens` real target tokens.
 
     Eole sorts by source length, then target length, and counts sentences times the longest side.
     """

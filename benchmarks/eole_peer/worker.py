@@ -47,7 +47,7 @@ def train(config: dict[str, Any], skip: int) -> dict[str, float]:
 
 
 def peak_mb() -> float:
-    """This process's peak resident memory. On Linux `ru_maxrss` starts from the parent's."""
+    """Return this process's peak memory. On Linux `ru_maxrss` starts from the parent's."""
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10

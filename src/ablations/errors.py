@@ -16,7 +16,7 @@ class RunFailed(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`: the closest known one, or all of them."""
+    """End a message about an unknown `word` with the closest known one, or with all of them."""
     options = sorted(known)
     close = get_close_matches(word, options, n=1, cutoff=0.6)
     return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(options)}"

@@ -32,7 +32,7 @@ def _tiny(workdir):
 
 
 def start_and_reach(step, command=ENDLESS):
-    """A sweep whose one run has got past `step`, all of its processes, and the first step seen."""
+    """Start a sweep and wait until it is past `step`. Return it, its processes and that step."""
     for old in Path().glob("runs/s/*/progress.json"):
         old.unlink()
     sweep = start(*command)

@@ -34,7 +34,7 @@ def cli(*arguments):
 
 
 def make(*arguments):
-    """The repository's Makefile, with this environment standing in for the one it would install."""
+    """Run the repository's Makefile, with this environment in place of the one it would install."""
     variables = [f"BIN={Path(sys.executable).parent}", "INSTALLED="]
     return run("make", "--no-print-directory", "--file", ROOT / "Makefile", *variables, *arguments)
 
@@ -62,7 +62,7 @@ def first(tmp_path_factory):
 
 @pytest.fixture
 def study(first, workdir):
-    """A copy of the finished sweep, as the working directory."""
+    """Copy the finished sweep into the working directory."""
     shutil.copytree(first.folder, workdir, dirs_exist_ok=True, symlinks=True)
     return Study("tiny")
 

@@ -1,8 +1,10 @@
+from typing import Literal, get_args, get_origin
+
 import pytest
 
 from ablations import load_config
 from ablations.config.identity import run_id, variant_name
-from ablations.config.schema import DEFAULTS
+from ablations.config.schema import DEFAULTS, ModelConfig, TrainConfig
 from ablations.data.corpora import fingerprint
 
 
@@ -28,8 +30,11 @@ def test_spelling_is_not_part_of_an_id():
 
 
 def test_every_setting_is_part_of_an_id():
-    others = {"data.corpus": "toy", "model.positions": "none", "model.norm": "pre"}
-    others |= {"train.precision": "fp32", "model.window": 3}
+    others = {"data.corpus": "toy", "model.window": 3}
+    for name, section in (("model", ModelConfig), ("train", TrainConfig)):
+        for key, field in section.model_fields.items():
+            if get_origin(field.annotation) is Literal:
+                others[f"{name}.{key}"] = get_args(field.annotation)[-1]
     others |= {"train.clip_norm": 1, "train.weight_decay": 0.1, "model.attention_dropout": 0.1}
     others |= {"data.max_ratio": 2, "data.train_fraction": 0.5}
     others |= {"data.tokenizer": "char", "data.dev_size": 9, "decode.min_length": 1}

@@ -13,7 +13,7 @@ SHA256 = hashlib.sha256(GOOD).hexdigest()
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Serves `tmp_path` on loopback, with downloads allowed and an empty cache."""
+    """Serve `tmp_path` on loopback, with downloads allowed and an empty cache."""
     monkeypatch.setenv("ABLATIONS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("ABLATIONS_OFFLINE")

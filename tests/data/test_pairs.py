@@ -97,7 +97,7 @@ def test_parquet_gives_them_too(nested):
     file = io.BytesIO()
     pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(records), file)
     assert read(file.getvalue(), "p.parquet") == read(gzip.compress(file.getvalue())) == PAIRS
-    with pytest.raises(UserError, match=r"p\.parquet is not sound Parquet"):
+    with pytest.raises(UserError, match=r"p\.parquet is not valid Parquet"):
         read(file.getvalue()[:-20], "p.parquet")
 
 

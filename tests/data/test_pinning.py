@@ -215,7 +215,7 @@ def test_a_search_takes_a_model_by_its_digest_and_never_by_its_path(axis):
 
 
 def test_a_missing_file_is_named_with_its_key():
-    with pytest.raises(UserError, match=r'nope\.tsv does not exist; mend "data\.dev"'):
+    with pytest.raises(UserError, match=r'nope\.tsv does not exist; fix "data\.dev"'):
         plan("train: a.tsv, dev: nope.tsv")
 
 

@@ -24,7 +24,7 @@ def pairs(corpus):
 
 @pytest.fixture(scope="module")
 def german(pairs):
-    """One sentence a line, without the capital that only marks its start."""
+    """Return one sentence a line, without the capital that only marks its start."""
     return "\n".join(target[0].lower() + target[1:] for _, target in pairs)
 
 

@@ -31,7 +31,7 @@ FORMS = {
 
 
 def by_definition(q, kv, queries, keys, heads, pattern):
-    """Equation 1, a sentence at a time."""
+    """Compute equation 1, a sentence at a time."""
     k, v = kv.split([q.shape[1], kv.shape[1] - q.shape[1]], dim=1)
     outs = []
     spans = (itertools.pairwise(layout.starts.tolist()) for layout in (queries, keys))

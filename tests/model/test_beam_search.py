@@ -31,12 +31,12 @@ def varied_model(vocab, **changes):
 
 @torch.no_grad()
 def log_probabilities(model, source, target):
-    """(len(target), vocab), without any cache."""
+    """Return (len(target), vocab), computed without any cache."""
     return model.logits(model(pack([source]), pack([target]))).log_softmax(-1)
 
 
 def plain_beam_search(model, source, decode):
-    """The stated rule with no cache, batch or pruning."""
+    """Follow the stated rule, with no cache, batch or pruning."""
     live, finished, limit = [(0.0, [])], [], len(source) + decode.max_extra
     for length in range(1, limit + 1):
         extensions = []

@@ -24,7 +24,7 @@ def encoder_mixer(config, depth=0):
 
 
 def turned(x):
-    """Rotary positions on (n, h, d_k), as a product of complex numbers."""
+    """Apply rotary positions to (n, h, d_k), as a product of complex numbers."""
     pairs = x.shape[-1] // 2
     angles = torch.arange(len(x))[:, None, None] * 10000 ** (-torch.arange(pairs).double() / pairs)
     z = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * torch.exp(1j * angles)
@@ -83,7 +83,7 @@ def plain_attention(layer, config, x):
 
 
 def plain_recurrence(layer, config, x):
-    """torch's own bidirectional network, which has no padding to mind here."""
+    """Run torch's own bidirectional network, which has no padding to mind here."""
     kind = {"lstm": nn.LSTM, "gru": nn.GRU}[config.encoder_layer]
     network = kind(config.d_model, math.ceil(config.d_model / 2), bidirectional=True).double()
     weights = dict(layer.rightwards.named_parameters())
@@ -113,7 +113,7 @@ def small(kind, **changes):
 
 
 def check(config, lengths, *, depth=0, fused=True, device="cpu"):
-    """Outputs, and gradients of the input and of every weight. Filler rows hold huge numbers."""
+    """Compare the outputs and every gradient with the definition's. Filler rows are huge."""
     layer, layout = encoder_mixer(config, depth).eval(), Layout.of(lengths, 8)
     layer.fast, real = fused, sum(lengths)
     x = torch.randn(len(layout.position), config.d_model)

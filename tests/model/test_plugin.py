@@ -19,7 +19,7 @@ REFERENCE = "my_layers:GatedMean"
 
 @pytest.fixture
 def module(workdir, monkeypatch):
-    """The example, in a working directory that is not on the path."""
+    """Copy the example into a working directory that is not on the path."""
     shutil.copytree(EXAMPLE, workdir, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     yield workdir / "my_layers.py"

@@ -15,7 +15,7 @@ from ablations.model.transformer import count_parameters, sinusoids
 
 
 def torch_names(layer):
-    """Our layer's weights under the names of torch's own layer, still tied to ours."""
+    """Return our layer's weights under the names of torch's own layer, still tied to ours."""
     weights = {}
     for ours, theirs in [("self_attention", "self_attn"), ("cross_attention", "multihead_attn")]:
         if attention := getattr(layer, ours, None):
@@ -99,7 +99,7 @@ def test_sinusoids_follow_the_papers_formula():
 
 
 def influences(function, row):
-    """(outputs, inputs): whether changing an input changes an output at all."""
+    """Return (outputs, inputs), which is True where changing an input changes an output."""
     before, columns = function(row), []
     for i, piece in enumerate(row):
         changed = [*row[:i], 4 if piece != 4 else 5, *row[i + 1 :]]

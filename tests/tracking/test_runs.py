@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 
 def track(server, step=50, meanwhile=lambda: None, **variables):
-    """The modes of the runs that the client left on disk, and what it said."""
+    """Log a run. Return the modes of the runs that the client left on disk, and what it said."""
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     variables = server.variables() | {"PYTHONPATH": os.pathsep.join(paths)} | variables
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

@@ -21,17 +21,17 @@ class Change(NamedTuple):
     key: str
     value: Any
     place: str
-    """Where it was written, such as `sweeps/heads.yaml:7`."""
+    """This says where it was written, such as `sweeps/heads.yaml:7`."""
 
     @property
     def folder(self) -> Path:
-        """Where its relative paths start: beside its file, or else in the working directory."""
+        """Its relative paths start here: beside its file, or else in the working directory."""
         file, _, line = self.place.rpartition(":")
         return Path(file).parent if line.isdigit() else Path()
 
 
 def read_changes(mapping: Mapping[Any, Any], source: str, prefix: str = "") -> list[Change]:
-    """The changes in a mapping whose keys are dotted, nested in sections, or both."""
+    """Return the changes in a mapping whose keys are dotted, nested in sections, or both."""
     changes: list[Change] = []
     for name, value in mapping.items():
         key, place = f"{prefix}{name}", place_of(source, mapping, name)
@@ -46,7 +46,7 @@ def read_changes(mapping: Mapping[Any, Any], source: str, prefix: str = "") -> l
 
 
 def parse_overrides(arguments: Iterable[str]) -> list[Change]:
-    """`key=value` arguments, whose values are YAML. The last one for a key wins."""
+    """Parse `key=value` arguments, whose values are YAML. The last one for a key wins."""
     changes = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -59,7 +59,7 @@ def parse_overrides(arguments: Iterable[str]) -> list[Change]:
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Change]]:
-    """The names or paths, and the `key=value` changes. A file's name may hold an equals sign."""
+    """Separate names and paths from `key=value` changes. A file's name may hold an equals sign."""
     names = [word for word in arguments if "=" not in word or Path(word).is_file()]
     return names, parse_overrides(word for word in arguments if word not in names)
 

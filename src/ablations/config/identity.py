@@ -9,7 +9,7 @@ from ablations.config.paths import READING_KEYS, SPLITS
 from ablations.config.schema import DEFAULTS, Config
 
 RECIPE = 1
-"""Goes up when a change to the code alters what a config means."""
+"""Raise this when a change to the code alters what a config means."""
 
 
 # The fingerprint stands for the pairs, and a test set only adds scores to a run.
@@ -30,33 +30,33 @@ def run_id(config: Config, fingerprint: str) -> str:
 
 
 def variant_of(config: Config) -> Config:
-    """One value for all the seeds and spellings of a variant."""
+    """Return the one config that stands for all the seeds and spellings of a variant."""
     data = config.data.model_copy(update={"test": DEFAULTS["data.test"]})
     return config.resolved().model_copy(update={"seed": DEFAULTS["seed"], "data": data})
 
 
 def differences(base: Config, config: Config) -> dict[str, Any]:
-    """The settings of `config` that are not as in `base`, but for the seed and the test set."""
+    """Return the settings that are not as in `base`, apart from the seed and the test set."""
     old = base.flat()
     changed = {key: new for key, new in config.flat().items() if new != old[key]}
     return {key: new for key, new in changed.items() if key not in ("seed", "data.test")}
 
 
 def variant_changes(base: Config, config: Config) -> dict[str, Any]:
-    """The fewest changes that turn `base` into `config`: d_k and d_v may follow by themselves."""
+    """Return the fewest changes that turn `base` into `config`. d_k and d_v may follow others."""
     changes = differences(base, config.resolved())
     for name in config.model.needless_changes(base.model):
         del changes[f"model.{name}"]
-    share, remainder = divmod(config.model.d_model, config.model.heads)
+    per_head, remainder = divmod(config.model.d_model, config.model.heads)
     for name in ("d_k", "d_v"):
         follows = getattr(base.model, name) is None and not remainder
-        if follows and changes[f"model.{name}"] == share:
+        if follows and changes[f"model.{name}"] == per_head:
             del changes[f"model.{name}"]
     return changes
 
 
 def varied_keys(base: Config, configs: Iterable[Config]) -> list[str]:
-    """Those that any of the configs changes, in the schema's order."""
+    """Return the keys that any of the configs changes, in the schema's order."""
     keys = {key for config in configs for key in variant_changes(base, config)}
     return [key for key in base.flat() if key in keys]
 
@@ -67,12 +67,12 @@ def weights_id(base: Config, config: Config, fingerprint: str) -> str:
 
 
 def variant_name(base: Config, config: Config) -> str:
-    """Such as `heads=4`, or `base`."""
+    """Name a variant by its changes, such as `heads=4`, or `base` if it has none."""
     changes = variant_changes(base, config)
     words = [f"{key.rpartition('.')[2]}={format_value(value)}" for key, value in changes.items()]
     return " ".join(words) or "base"
 
 
 def format_value(value: Any) -> str:
-    """A setting as it would be written in a config file."""
+    """Format a setting as it would be written in a config file."""
     return value if isinstance(value, str) else json.dumps(value)

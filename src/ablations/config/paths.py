@@ -13,24 +13,24 @@ from typing import Any, TypeGuard
 from pydantic import TypeAdapter
 
 Parts = tuple[tuple[str, ...], ...]
-"""A set's files. Each part is two aligned files, or one file of pairs."""
+"""A set's files come in parts. Each is two aligned files, or one file of pairs."""
 
 SPLITS = ("train", "dev", "test")
 FILE_KEYS = (*SPLITS, "subwords")
 READING_KEYS = ("columns", "header", "delimiter", "quoted", "encoding")
-"""They say how files become pairs. The pairs are what counts, so pinning resets them."""
+"""These keys say how files become pairs. The pairs are what counts, so pinning resets them."""
 
 PIN = "sha256:"
 _FILE_OF_PAIRS = re.compile(r".*\.(tsv|csv|jsonl?|ndjson|parquet)(\.(gz|bz2|xz))?", re.IGNORECASE)
 
 
 def is_pinned(value: object) -> TypeGuard[str]:
-    """A SentencePiece model's pin ends in its size, which plans then know without the file."""
+    """Return whether it is a digest. A SentencePiece model's ends in its number of pieces."""
     return isinstance(value, str) and bool(re.fullmatch(PIN + r"[0-9a-f]{16}(-\d{1,9})?", value))
 
 
 def anchored(value: Any, folder: Path) -> Any:
-    """The value of a key that names files, with its relative paths starting from `folder`."""
+    """Return the value of a key that names files, with relative paths starting from `folder`."""
     if isinstance(value, list | tuple):
         return [anchored(item, folder) for item in value]
     if isinstance(value, str) and value.strip() and not is_pinned(value) and _truth(value) is None:

@@ -29,7 +29,7 @@ Count = Annotated[Integer, Field(ge=1, lt=2**31)]
 Probability = Annotated[Real, Field(ge=0, lt=1)]
 
 Conflict = tuple[tuple[str, ...], str]
-"""Values that are fine alone but not together: their keys, and what to do."""
+"""A conflict names keys whose values are fine alone but not together, and says what to do."""
 
 
 class Section(BaseModel):
@@ -102,7 +102,7 @@ class DataConfig(Section):
         return self.corpus == "toy"
 
     def label(self) -> str:
-        """The corpus, as a table's title names it: `toy (synthetic)`."""
+        """Name the corpus as a table's title does, such as `toy (synthetic)`."""
         remarks = ["synthetic"] if self.synthetic else []
         if self.corpus and self.dev:
             remarks.append("own dev set")
@@ -148,13 +148,13 @@ LAYER_KEYS: dict[str, tuple[str, ...]] = {
     "longformer": ("span", "global_tokens"),
     "sparse": ("stride",),
 }
-"""The built-in layer types, and the keys that are theirs alone."""
+"""These are the built-in layer types, each with the keys that are its alone."""
 
 _OWN_KEYS = tuple(dict.fromkeys(key for keys in LAYER_KEYS.values() for key in keys))
 
 
 def _layer_name(value: Any) -> Any:
-    """A built-in type, or `module:Class`. Nothing is imported, as tables need no such module."""
+    """Accept a built-in type or `module:Class`. Nothing is imported, as tables need no module."""
     if isinstance(value, str) and set(value) & set(":./"):
         module, _, name = value.partition(":")
         if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), name])):
@@ -190,20 +190,20 @@ class ModelConfig(Section):
 
     @property
     def head_sizes(self) -> tuple[int, int]:
-        """d_k and d_v, each d_model / heads where it is unset."""
-        share = self.d_model // self.heads
-        return self.d_k or share, self.d_v or share
+        """These are d_k and d_v, each d_model / heads where it is unset."""
+        per_head = self.d_model // self.heads
+        return self.d_k or per_head, self.d_v or per_head
 
     @property
     def has_plugin(self) -> bool:
-        """Whether the encoder's layer is a user's own."""
+        """This says whether the encoder's layer is a user's own."""
         return self.encoder_layer not in LAYER_KEYS
 
     def window_of(self, stack: Literal["encoder", "decoder"]) -> int | None:
         return self.window if self.window_in in ("both", stack) else None
 
     def resolved(self) -> Self:
-        """One form for all the ways of writing the same model.
+        """Return the one form of all the ways of writing the same model.
 
         d_k and d_v are numbers, and keys that have no effect are at their defaults.
         """
@@ -212,7 +212,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"d_k": d_k, "d_v": d_v} | defaults)
 
     def needless_changes(self, base: "ModelConfig") -> list[str]:
-        """The keys of layer types and windows that could stay as in `base`, to no effect."""
+        """Return the keys of layer types and windows that could stay as in `base`, to no effect."""
         model, needless = self.resolved(), []
         for key in (*_OWN_KEYS, "window_in", "window"):
             kept = model.model_copy(update={key: getattr(base, key)})
@@ -260,7 +260,7 @@ class TrainConfig(Section):
 
     @property
     def eval_steps(self) -> list[int]:
-        """The steps that end with a dev perplexity and a checkpoint to average."""
+        """These steps end with a dev perplexity, and with a checkpoint to average."""
         return [*range(self.eval_every, self.steps, self.eval_every), self.steps]
 
 
@@ -281,14 +281,14 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
 
     def resolved(self) -> Self:
-        """The same config, with what follows from other settings filled in."""
+        """Return the same config, with what follows from other settings filled in."""
         return self.model_copy(update={"model": self.model.resolved()})
 
     def with_seed(self, seed: int) -> Self:
         return self.model_copy(update={"seed": seed})
 
     def flat(self) -> dict[str, Any]:
-        """The settings under their dotted keys."""
+        """Return the settings under their dotted keys."""
         sections = self.model_dump()
         flat = {"seed": sections.pop("seed")}
         for section, values in sections.items():

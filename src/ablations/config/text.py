@@ -19,7 +19,7 @@ from typing import IO, Any
 from ablations.errors import UserError
 
 MAX_LINE = 1_000_000
-"""Characters. The longest lines of WMT14 have a few tens of thousands."""
+"""This counts characters. The longest lines of WMT14 have a few tens of thousands."""
 
 _BLOCK = 2**19  # below MAX_LINE, so only a line that spans blocks can be too long
 _UNPACKERS: dict[bytes, Any] = {
@@ -39,7 +39,7 @@ _RESAVE = "save it as UTF-8"
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, through gzip, bzip2 or xz if it begins as they do."""
+    """Open the file's bytes, through gzip, bzip2 or xz if it begins as they do."""
     try:
         with path.open("rb") as file:
             start = file.peek(10)
@@ -52,8 +52,8 @@ def unpacked(path: Path) -> Iterator[IO[bytes]]:
 
 
 def read_lines(path: Path, encoding: str | None = None, errors: str = "strict") -> Iterator[str]:
-    """A corpus file's lines, without their ends. `encoding` is for a file that is not Unicode."""
-    if encoding and _is_beyond_doubt_utf8(path):
+    """Yield a corpus file's lines without their ends. `encoding` is for one that is not Unicode."""
+    if encoding and _is_certainly_utf8(path):
         encoding = None
     advice = f'{_RESAVE}, or set "data.encoding" to its encoding, such as cp1252'
     with unpacked(path) as file:
@@ -61,7 +61,7 @@ def read_lines(path: Path, encoding: str | None = None, errors: str = "strict") 
 
 
 def decode_lines(content: bytes, source: str) -> list[str]:
-    """The lines of something small, such as stdin, blank ones too. `source` names it in errors."""
+    """Return all the lines of something small, such as stdin. `source` names it in errors."""
     return list(_lines(io.BytesIO(content), source, None, "strict", _RESAVE))
 
 
@@ -80,8 +80,8 @@ def _lines(
         try:
             text = rest + decoder.decode(block, final=not block)
         except UnicodeError as error:
-            sound = getattr(error, "object", b"")[: getattr(error, "start", 0)]
-            line = done + 1 + sound.decode(encoding, "replace").count(end or "\n")
+            valid = getattr(error, "object", b"")[: getattr(error, "start", 0)]
+            line = done + 1 + valid.decode(encoding, "replace").count(end or "\n")
             raise UserError(f"{source}:{line}: not valid {encoding.upper()}; {advice}") from None
         if not end:
             if text.count("\0") > len(text) / 100:
@@ -115,7 +115,7 @@ def _evident_encoding(start: bytes) -> str | None:
     return None
 
 
-def _is_beyond_doubt_utf8(path: Path) -> bool:
+def _is_certainly_utf8(path: Path) -> bool:
     """One setting serves all of a study's files, and must not garble those that are fine."""
     decoder, beyond_ascii = codecs.getincrementaldecoder("utf-8")(), False
     with unpacked(path) as file:

@@ -3,4 +3,4 @@
 PAD, UNK, BOS, EOS = range(4)
 
 MAX_PIECES = 256
-"""The default of `data.max_length`, EOS included, and the rows of a learned position table."""
+"""This is the default of `data.max_length`, with EOS, and the rows of a learned position table."""

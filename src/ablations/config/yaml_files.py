@@ -54,7 +54,7 @@ class _Bounded(Composer):
         super().__init__(*arguments, **options)
         self._level = self._deepest = self._values = 0
         self._extents: dict[int, tuple[int, int]] = {}
-        """The values and levels in each finished node."""
+        """This counts the values and levels in each finished node."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event, values, deepest = self.parser.peek_event(), self._values, self._deepest
@@ -97,7 +97,7 @@ for _tag in ("int", "float", "bool"):
 def find_yaml(
     name: str | Path, kind: str, *, near: Path | None = None, aliases: Iterable[str] = ()
 ) -> Path:
-    """A config or sweep (`kind`) by path, else by name in ./<kind>s, else among the shipped ones.
+    """Find a config or sweep by path, else by name in ./<kind>s, else among the shipped ones.
 
     `near` is the file that refers to it: paths start from there, and it never finds itself.
     """
@@ -121,7 +121,7 @@ def _folders(kind: str) -> list[Path]:
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
-    """Bytes are a file's content, whose errors name a line."""
+    """Parse an argument's text, or a file's bytes. An error in a file names its line."""
 
     def place(line: int) -> str:
         return f"{source}:{line}" if isinstance(text, bytes) else source
@@ -157,7 +157,7 @@ def read_mapping(path: Path) -> Mapping[Any, Any]:
 
 
 def place_of(source: str, mapping: Mapping[Any, Any], key: Any) -> str:
-    """`source:line` for a key that was read from a file, otherwise `source`."""
+    """Return `source:line` for a key that was read from a file, and otherwise `source`."""
     if isinstance(mapping, CommentedMap):
         line = (mapping.lc.data or {}).get(key, [mapping.lc.line])[0]
         return f"{source}:{line + 1}"

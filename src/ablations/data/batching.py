@@ -17,7 +17,7 @@ class Sentences:
     ids: np.ndarray
     lengths: np.ndarray
     starts: np.ndarray | None = None
-    """Where each begins in `ids`, if some that lie there are left out."""
+    """This says where each sentence begins in `ids`, if some that lie there are left out."""
 
     @staticmethod
     def of(sentences: Sequence[Sequence[int]]) -> "Sentences":
@@ -29,11 +29,11 @@ class Sentences:
         return self.lengths.cumsum() - self.lengths if self.starts is None else self.starts
 
     def only(self, kept: np.ndarray) -> "Sentences":
-        """Those at which `kept` is true. The ids are shared, not copied."""
+        """Return the sentences at which `kept` is true. The ids are shared, not copied."""
         return self if kept.all() else Sentences(self.ids, self.lengths[kept], self._starts[kept])
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and lengths of the chosen sentences."""
+        """Return the ids and lengths of the chosen sentences."""
         lengths = self.lengths[indices]
         shifts = self._starts[indices] - (lengths.cumsum() - lengths)
         return self.ids[np.arange(lengths.sum()) + shifts.repeat(lengths)], lengths
@@ -76,7 +76,7 @@ def cut(order: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> list[np.nd
 def training_batches(
     source_lengths: np.ndarray, target_lengths: np.ndarray, batch_tokens: int, seed: int
 ) -> Iterator[np.ndarray]:
-    """The sentence indices of every step, without end. The order depends on the seed alone."""
+    """Yield the sentence indices of every step, without end. The seed alone decides the order."""
     longer_side = np.maximum(source_lengths, target_lengths)
     for epoch in itertools.count():
         # numpy promises that this generator's stream, unlike its successor's, never changes.
@@ -91,7 +91,7 @@ def training_batches(
 def scoring_batches(
     lengths: np.ndarray, batch_tokens: int, other_lengths: np.ndarray | None = None
 ) -> list[np.ndarray]:
-    """Every sentence once, shortest first. `other_lengths` are of the side that goes with it.
+    """Batch every sentence once, shortest first. `other_lengths` are those of the other side.
 
     An unusually long one goes only with its like, as attention may pad a batch to its longest.
     """

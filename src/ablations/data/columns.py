@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def by_name(names: Sequence[str], data: DataConfig) -> tuple[int, int] | None:
-    """The columns that `data.columns` names; else those named for the languages, or their roles."""
+    """Return the columns that `data.columns` names, or else those named for a language or role."""
     if data.columns and any(isinstance(column, str) for column in data.columns):
         return _two([_called(names, column) for column in data.columns])
     languages = data.source, data.target
@@ -41,13 +41,13 @@ def by_name(names: Sequence[str], data: DataConfig) -> tuple[int, int] | None:
 
 
 def numbers(data: DataConfig) -> tuple[int, int] | None:
-    """The columns, counted from 0, if `data.columns` numbers both."""
+    """Return the columns, counted from 0, if `data.columns` numbers both."""
     source, target = data.columns or (None, None)
     return (source - 1, target - 1) if isinstance(source, int) and isinstance(target, int) else None
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    """Whether a row that names neither side is still no pair: `1, 2`, or `id, text, text2`."""
+    """Return whether a row that names no side is still no pair: `1, 2`, or `id, text, text2`."""
     filled = [cell.strip() for cell in cells if cell.strip()]
     headings = [*filter(_is_heading, filled)]
     # "English, Englisch" and "Text, Text" are pairs.
@@ -64,14 +64,14 @@ def choose(
     *,
     in_order: bool = True,
 ) -> tuple[int, int]:
-    """The source's and the target's column. `rows` are the first few, from `line` on.
+    """Choose the source's and the target's column. `rows` are the first few, from `line` on.
 
     `in_order` is whether the source comes first if nothing else tells. A record has no order.
     """
     place, width = f"{path}:{line}", len(names) if names else max(map(len, rows))
     if found := numbers(data):
         if max(found) >= width:
-            raise UserError(f'{place}: there are only {width} columns; mend "data.columns"')
+            raise UserError(f'{place}: there are only {width} columns; fix "data.columns"')
         if names and _two([_named_for(names, x) for x in (data.target, data.source)]) == found:
             raise UserError(
                 f'{place}: "data.columns" puts the column "{names[found[0]]}" first, but the '
@@ -180,7 +180,7 @@ def _in_roles(names: Sequence[str]) -> list[list[int]]:
 
 
 def _is_numbering(names: Sequence[str]) -> bool:
-    """`1, 2`, `0, 1` or `V1, V2`."""
+    """Return whether the names only count the columns, as `1, 2`, `0, 1` and `V1, V2` do."""
     stem = names[0][:-1]
     return " " not in stem and any(
         list(names) == [f"{stem}{first + n}" for n in range(len(names))] for first in (0, 1)

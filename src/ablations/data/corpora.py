@@ -33,7 +33,7 @@ _TOY_DIGEST = "078b5e1755e785d25b55a20519de28e2"
 class Corpus(NamedTuple):
     checksums: dict[str, str]
     read: Callable[[str], Iterable[Pair]]
-    """The (English, German) pairs of train, dev or test."""
+    """This reads the (English, German) pairs of train, dev or test."""
 
 
 def _read_multi30k(split: str) -> Iterable[Pair]:
@@ -62,7 +62,7 @@ CORPORA = {
 
 
 def fingerprint(data: DataConfig) -> str:
-    """Stands for the raw training and dev pairs, whatever is then done with them."""
+    """Return a hash that stands for the raw training and dev pairs, however they are then used."""
     data = pinning.pin(data)
     if not data.corpus:
         return digest([data.train, data.dev], 16)
@@ -71,7 +71,7 @@ def fingerprint(data: DataConfig) -> str:
 
 
 def read_split(data: DataConfig, split: str) -> Iterator[Pair]:
-    """The (source, target) pairs of a pinned config's train, dev or test set."""
+    """Read the (source, target) pairs of a pinned config's train, dev or test set."""
     if isinstance(pin := getattr(data, split), str):
         return pinning.read_pinned(pin, split)
     assert data.corpus

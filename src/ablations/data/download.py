@@ -13,7 +13,7 @@ from ablations.store.files import cache_folder
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
 _PAUSES = (0.25, 1, 3)
-"""Seconds before each retry. A try that gets further than any before it starts the count anew."""
+"""Retries wait this many seconds. One that gets further than any before starts the count anew."""
 
 
 class DataUnavailable(UserError):
@@ -27,7 +27,7 @@ class _Failed(Exception):
 
 
 def fetch(corpus: str, name: str, checksum: str, upstream: str) -> Path:
-    """The cached file. Nothing gets its name unless its checksum, SHA-256 or MD5, is right."""
+    """Return the cached file. Nothing gets its name unless its SHA-256 or MD5 is right."""
     path = cache_folder() / "downloads" / corpus / name
     if _matches(path, checksum):
         return path
@@ -99,7 +99,7 @@ def _download(url: str, path: Path, checksum: str) -> Path:
 
 
 def _continue(url: str, partial: Path) -> None:
-    """One request for the rest of the file."""
+    """Request the rest of the file, once."""
     import requests
     import urllib3
 

@@ -30,11 +30,11 @@ class Text(Stored):
     format: int = FORMAT
     pairs: list[Pair]
     taken: int = 0
-    """The training pairs that were given up for it."""
+    """This many training pairs were given up for it."""
 
 
 def source_keys(lines: Iterable[str]) -> np.ndarray:
-    """A number for each sentence, the same whatever its case and spacing."""
+    """Return a number for each sentence, the same whatever its case and spacing."""
     plain = ("".join(line.casefold().split()).encode() for line in lines)
     return np.frombuffer(b"".join([hashlib.sha256(x).digest()[:8] for x in plain]), "<u8")
 
@@ -84,7 +84,7 @@ class _Spool:
                 self._chunks += 1
         self.keys = np.concatenate(keys)
         self.whole = np.concatenate(whole)
-        """Whether neither side is empty."""
+        """This is True where neither side is empty."""
 
     def read(self, wanted: np.ndarray) -> Iterator[list[Pair]]:
         done = 0
@@ -98,7 +98,7 @@ class _Spool:
 def _hold_out(
     keys: np.ndarray, whole: np.ndarray, size: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which pairs become the dev set, and which stay: none that has a source in the dev set.
+    """Return which pairs become the dev set, and which stay: none with a source in the dev set.
 
     The sources with the lowest keys are a random choice that needs no other seed.
     """

@@ -12,7 +12,7 @@ from ablations.data import columns
 from ablations.errors import UserError, require
 
 Records = Iterator[tuple[int, dict[str, Any]]]
-"""Each with the number of its line or row."""
+"""Each record comes with the number of its line or row."""
 
 
 def read_json_lines(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
@@ -47,13 +47,13 @@ def read_parquet(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
                 rows = chain.from_iterable(batch.to_pylist() for batch in batches)
                 yield from enumerate(map(_flat, rows), 1)
             except (pyarrow.ArrowException, UnicodeError) as error:
-                raise UserError(f"{path} is not sound Parquet ({error}); get it again") from None
+                raise UserError(f"{path} is not valid Parquet ({error}); get it again") from None
 
     return _pairs(path, records(), data)
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"translation": {"en": ...}}` has the field `translation.en`."""
+    """Flatten a record, so that `{"translation": {"en": ...}}` has the field `translation.en`."""
     flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], tuple):  # Parquet's maps
@@ -83,7 +83,7 @@ def _pairs(path: Path, records: Records, data: DataConfig) -> Iterator[tuple[str
         except (AttributeError, UnicodeError):
             problem = "is missing" if value is ... else "is not text"
             raise UserError(
-                f'{path}:{number}: "{name}" {problem}; mend the record, or set "data.columns"'
+                f'{path}:{number}: "{name}" {problem}; fix the record, or set "data.columns"'
             ) from None
 
     for number, record in chain(head, records):

@@ -10,7 +10,7 @@ from ablations.data import columns
 from ablations.errors import UserError
 
 Row = tuple[int, list[str]]
-"""The line that it begins on, and its cells."""
+"""A row is the line that it begins on, and its cells."""
 
 MOST_TITLES = 20
 _MOST_FULL_TITLES = 3
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def split_off(
     path: Path, head: list[Row], data: DataConfig
 ) -> tuple[int, list[str] | None, list[Row]]:
-    """The line on which the table begins, its column names if any, and its first rows."""
+    """Return the line on which the table begins, its column names if any, and its first rows."""
     full = [n for n, (_, cells) in enumerate(head[:MOST_TITLES]) if _filled(cells) > 1]
     if (n := _header(path, head, full, data)) is not None:
         (line, names), rows = head[n], head[n + 1 :]
@@ -80,7 +80,7 @@ def _recurs(cells: list[str], below: list[Row]) -> bool:
 
 
 def _gaps(rows: list[Row]) -> list[int]:
-    """The rows that are empty, or have a blank line below them."""
+    """Return the rows that are empty, or have a blank line below them."""
     return [
         n
         for n, ((line, cells), (next_line, _)) in enumerate(pairwise(rows))
@@ -89,7 +89,7 @@ def _gaps(rows: list[Row]) -> list[int]:
 
 
 def _after_titles(top: list[Row]) -> int:
-    """Where the pairs begin, among the rows up to the first full one.
+    """Return where the pairs begin, among the rows up to the first full one.
 
     A title that a spreadsheet has padded looks like a pair with an empty side. It is known by the
     empty row below it.

@@ -20,13 +20,13 @@ class HeldOut(NamedTuple):
     target: Sentences
     source_lines: list[str]
     references: list[str]
-    """As they were read, never through the vocabulary."""
+    """These are as they were read, and never pass through the vocabulary."""
     tokenizer: str = "13a"
-    """sacreBLEU's, for the target language."""
+    """This is sacreBLEU's tokeniser for the target language."""
 
 
 def held_out_of(pairs: Sequence[Pair], subwords: Subwords, data: DataConfig, name: str) -> HeldOut:
-    """The pairs, joined as `data.concat` says. `name` is for messages."""
+    """Encode the pairs, joined as `data.concat` says. `name` is for messages."""
     groups = [pairs[n : n + data.concat] for n in range(0, len(pairs), data.concat)]
     lines, references = (
         [" ".join(pair[side] for pair in group if pair[side]) for group in groups]
@@ -38,14 +38,14 @@ def held_out_of(pairs: Sequence[Pair], subwords: Subwords, data: DataConfig, nam
 
 
 def read_held_out(files: Sequence[str | Path], subwords: Subwords, data: DataConfig) -> HeldOut:
-    """Another test set for a run on `data`: two aligned files, or one file of pairs."""
+    """Read another test set for a run on `data`: two aligned files, or one file of pairs."""
     if len(files) not in (1, 2):
         raise UserError(f"a test set is two aligned files or one file of pairs, not {len(files)}")
     return held_out_of(list(read_files([files], data)), subwords, data, str(files[0]))
 
 
 def encode_lines(lines: Sequence[str], subwords: Subwords, name: str) -> Sentences:
-    """Lines to translate or to score."""
+    """Encode lines to translate or to score."""
     sentences = subwords.sentences(lines)
     if lines and (longest := sentences.lengths.max()) > MAX_SCORED_PIECES:
         raise UserError(

@@ -30,12 +30,12 @@ _PACKAGES = {
 
 
 def words_of(name: str) -> list[str]:
-    """`sentence_EN` and `enText` have two words each."""
+    """Split a name into its words: `sentence_EN` and `enText` have two each."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
 def code_of(language: str) -> str:
-    """`zh` for `zh-TW`, `zho_Hant` or `Chinese`."""
+    """Return a language's code, such as `zh` for `zh-TW`, `zho_Hant` or `Chinese`."""
     first = (words_of(language) or [""])[0]
     return _CODES.get(first, first)
 
@@ -45,7 +45,7 @@ def is_language(word: str) -> bool:
 
 
 def tokenizer_for(data: DataConfig) -> str:
-    """sacreBLEU's name for it. Raises if its packages are missing."""
+    """Return sacreBLEU's name for the tokeniser, and refuse one whose packages are missing."""
     name = data.tokenizer or _TOKENIZERS.get(code_of(data.target), "13a")
     modules, package = _PACKAGES.get(name, ((), ""))
     for module in modules:

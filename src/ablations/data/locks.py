@@ -11,7 +11,7 @@ from ablations.data.progress import say
 
 @contextmanager
 def exclusive(path: Path, work: str) -> Iterator[None]:
-    """Held while `path` is made. The system frees it if its holder dies."""
+    """Hold this lock while `path` is made. The system frees it if its holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(f"{path}.lock")
     try:

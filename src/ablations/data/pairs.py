@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def read_files(parts: Iterable[Sequence[str | Path]], data: DataConfig) -> Iterator[Pair]:
-    """The pairs of each part in turn, read as `data` says. A part is one file or two."""
+    """Yield the pairs of each part in turn, read as `data` says. A part is one file or two."""
     for part in parts:
         paths, pair = [Path(name) for name in part], None
         pairs = _of_one_file(paths[0], data) if len(paths) == 1 else _of_two_files(paths, data)
@@ -41,7 +41,7 @@ def read_files(parts: Iterable[Sequence[str | Path]], data: DataConfig) -> Itera
 def aligned(
     source: Path, target: Path, encoding: str | None = None, errors: str = "strict"
 ) -> Iterator[Pair]:
-    """Line by line. Either file may end in more blank lines than the other."""
+    """Pair two files line by line. Either may end in more blank lines than the other."""
     sides = (_sentences(path, encoding, errors) for path in (source, target))
     for left, right in zip_longest(*sides):
         if left is not None and right is not None:
@@ -118,7 +118,7 @@ def _suffix(path: Path) -> str:
 
 
 def _language_in_name(path: Path) -> str:
-    """`de` for `train.de`, `train.de.gz` or `train.de.txt`."""
+    """Return the language in a name: `de` for `train.de`, `train.de.gz` or `train.de.txt`."""
     return code_of(_suffix(Path(path.name.replace(".txt", ""))))
 
 
@@ -135,6 +135,6 @@ def _without_blank_end(pairs: Iterable[Pair]) -> Iterator[Pair]:
 
 
 def _count_lines(path: Path, encoding: str | None, errors: str) -> int:
-    """Up to the last that is not blank."""
+    """Count the lines up to the last that is not blank."""
     lines = enumerate(_sentences(path, encoding, errors), 1)
     return max((number for number, line in lines if line), default=0)

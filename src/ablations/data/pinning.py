@@ -22,9 +22,9 @@ from ablations.errors import UserError
 from ablations.store.files import Stored, StoredT, cache_folder, read_json, write_json
 
 READER = 2
-"""Goes up when a change to the code alters which pairs a file gives."""
+"""Raise this when a change to the code alters which pairs a file gives."""
 NEARBY = Path("runs", ".data")
-"""Notes for a worker that shares the working directory, but not the cache."""
+"""These notes serve a worker that shares the working directory, but not the cache."""
 
 _ALWAYS_READ_BYTES = 2**20
 _CLOCK_TICK_SECONDS = 2  # of the coarsest file systems
@@ -44,7 +44,7 @@ class Known(Stored):
 
 
 def pin(data: DataConfig) -> DataConfig:
-    """`data` with digests for its paths, and without the settings that then have no effect."""
+    """Return `data` with digests for its paths, and without the settings that then do nothing."""
     update: dict[str, Any] = dict.fromkeys(READING_KEYS)
     for split in SPLITS:
         if isinstance(parts := getattr(data, split), tuple):
@@ -61,7 +61,7 @@ def pin(data: DataConfig) -> DataConfig:
 
 
 def read_pinned(pin: str, split: str) -> Iterator[Pair]:
-    """Raises at the end if they were not the pinned pairs, so keep nothing until then."""
+    """Yield the pairs, and raise at the end if they were not the pinned ones."""
     location, found = _locate(pin, split), _Digest()
     try:
         for chunk in chunks(_read(location)):
@@ -91,7 +91,7 @@ def note_nearby(data: DataConfig) -> None:
         return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
     for pin in filter(is_pinned, (getattr(data, key) for key in FILE_KEYS)):
-        if location := _first_sound([_note(cache_folder() / "files", pin)]):
+        if location := _first_valid([_note(cache_folder() / "files", pin)]):
             parts = tuple(tuple(map(shortened, part)) for part in location.parts)
             _keep(_note(NEARBY, pin), location.model_copy(update={"parts": parts}))
 
@@ -164,7 +164,7 @@ def _states(location: Location, key: str) -> list[tuple[int, int, int, int]]:
         if not path.is_file():
             problem = "is not a regular file" if path.exists() else "does not exist"
             raise UserError(
-                f'{path} {problem}; mend "data.{key}", whose paths start from the folder of the '
+                f'{path} {problem}; fix "data.{key}", whose paths start from the folder of the '
                 "file that sets it"
             )
         stat = path.stat()
@@ -175,7 +175,7 @@ def _states(location: Location, key: str) -> list[tuple[int, int, int, int]]:
 def _locate(pin: str, key: str) -> Location:
     """Of two notes, the later is the likelier to be right."""
     notes = [note for f in (cache_folder() / "files", NEARBY) if (note := _note(f, pin)).exists()]
-    location = _first_sound(sorted(notes, key=lambda note: -note.stat().st_mtime_ns))
+    location = _first_valid(sorted(notes, key=lambda note: -note.stat().st_mtime_ns))
     if location is None:
         raise DataUnavailable(
             f'the files of "data.{key}" ({pin}) are not known here; '
@@ -193,7 +193,7 @@ def _changed(location: Location, key: str) -> DataUnavailable:
     )
 
 
-def _first_sound(notes: Iterable[Path]) -> Location | None:
+def _first_valid(notes: Iterable[Path]) -> Location | None:
     for note in notes:
         location = _read_note(note, Location)
         if location and all(Path(name).is_file() for part in location.parts for name in part):

@@ -115,21 +115,21 @@ def _folder(data: DataConfig) -> Path:
 
 
 def _vocabulary_in(old: Path) -> Subwords | None:
-    """Format 1's, so that weights trained on it stay usable under any later SentencePiece."""
+    """Return format 1's vocabulary, so that its weights stay usable under a later SentencePiece."""
     with suppress(OSError, RuntimeError, ValueError):
         return Subwords((old / "subwords.model").read_bytes())
     return None
 
 
 def _flush(folder: Path) -> None:
-    """Otherwise a power cut could leave files of the right size that hold zeros."""
+    """Flush the files, or a power cut could leave some of the right size that hold zeros."""
     for path in folder.iterdir():
         with path.open("r+b") as file:
             os.fsync(file.fileno())
 
 
 def _test_set(data: DataConfig) -> Text:
-    """Kept apart from the corpus, which another test set does not change."""
+    """Return the test set. It is cached apart from the corpus, which it does not change."""
     name = digest([data.corpus, data.source] if data.test is True else data.test, 16)
     path = cache_folder() / "prepared" / f"test-{name}-v{FORMAT}.json"
     with suppress(FileNotFoundError, Damaged):

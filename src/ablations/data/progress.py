@@ -18,7 +18,7 @@ Chunk = TypeVar("Chunk", bound=Sized)
 def showing(
     task: str, total: int | None, *, in_bytes: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the amount done so far. Quick work shows nothing."""
+    """Give a function to call with the amount done so far. Quick work shows nothing."""
     console = Console(stderr=True, force_jupyter=False)
     amount = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
     bar = progress.Progress(

@@ -21,7 +21,7 @@ class Selection(NamedTuple):
 
 
 def select(source: np.ndarray, target: np.ndarray, data: DataConfig) -> Selection:
-    """The lengths are in pieces, with EOS."""
+    """Select the training pairs from their lengths, which are in pieces and include EOS."""
     shorter, longer = np.minimum(source, target), np.maximum(source, target)
     kept, dropped = np.ones(len(source), bool), {}
 
@@ -40,5 +40,5 @@ def select(source: np.ndarray, target: np.ndarray, data: DataConfig) -> Selectio
 
 
 def _beyond(fraction: float, pairs: int) -> np.ndarray:
-    """The same for every seed and vocabulary, and a larger fraction holds every smaller one."""
+    """Mark the pairs beyond a fraction, alike for every seed. A larger fraction holds a smaller."""
     return np.random.RandomState(1).permutation(pairs) >= round(fraction * pairs)

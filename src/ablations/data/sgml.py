@@ -11,6 +11,6 @@ def begins(first_line: str) -> bool:
 
 
 def segments(lines: Iterable[str]) -> list[str]:
-    """As sacreBLEU reads them. The files are not well-formed XML, and entities stay as they are."""
+    """Read the segments as sacreBLEU does. The files are not valid XML, and entities stay."""
     parts = re.split(r"(?i)<seg\b[^<>]*>", "\n".join(lines))[1:]
     return [" ".join(re.split(r"(?i)</seg>", part)[0].split()) for part in parts]

@@ -15,7 +15,7 @@ from ablations.data.batching import Sentences
 from ablations.errors import UserError
 
 _SPACE = "\u2581"
-"""SentencePiece's sign for a space."""
+"""SentencePiece writes a space as this sign."""
 _MOST_WORDS, _LONGEST_WORD = 4_000_000, 40
 
 
@@ -84,7 +84,7 @@ class Subwords:
         return identity.digest(self.pieces())
 
     def encode(self, lines: Iterable[str]) -> list[list[int]]:
-        """Each line's ids, ending in EOS."""
+        """Return each line's ids, ending in EOS."""
         found = self._processor.encode([_one_space(line) for line in lines])
         return [[*self._ours[ids].tolist(), EOS] for ids in found]
 

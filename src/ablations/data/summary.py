@@ -16,7 +16,7 @@ _EXAMPLES = 5
 
 
 def summarise(data: DataConfig) -> dict[str, Any]:
-    """Prepares the corpus if need be. Lengths are in pieces, with EOS, as the model sees them."""
+    """Describe the corpus, which is prepared if need be. Lengths are in pieces, with EOS."""
     corpus = Encoded(data)
     data, prepared = corpus.data, prepare(corpus.data)
     source, target = corpus.training()

@@ -57,7 +57,7 @@ def read_table(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
 
 
 def _rows(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
-    """All but blank lines. A line that has its delimiters is a row, though its cells be empty."""
+    """Yield all but blank lines. A line that has its delimiters is a row, even with empty cells."""
     rows = _unquoted(path, lines, delimiter) if quoted else _as_they_are(lines, delimiter)
     return ((line, cells) for line, cells in rows if len(cells) > 1 or "".join(cells).strip())
 
@@ -82,7 +82,7 @@ def _unquoted(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]
 
 
 def _delimiter(path: Path, start: list[str], data: DataConfig) -> str:
-    """The one that reveals a header, or else cuts most rows into the same number of cells."""
+    """Choose the delimiter that reveals a header, or else cuts most rows into as many cells."""
     scores = {}
     for delimiter in "\t,;|":
         rows: list[list[str]] = []
@@ -111,7 +111,7 @@ def _delimiter(path: Path, start: list[str], data: DataConfig) -> str:
 
 
 def _uses_quotes(lines: Iterator[str]) -> bool:
-    """Whether a CSV writer made this TSV file. In most, a quote is just a part of its sentence.
+    """Return whether a CSV writer made this TSV file. In most, a quote is part of its sentence.
 
     A writer leaves no quote outside a quoted cell, and quotes either every cell or those that need
     it. So one stray quote settles the matter, wherever it is.

@@ -19,7 +19,7 @@ class Archive(NamedTuple):
     folder: str
     name: str
     members: tuple[str, str]
-    """English, then German."""
+    """The English file comes first, then the German."""
     md5: str
     sha256: str | None = None
 
@@ -81,12 +81,12 @@ def read(split: str) -> Iterator[Pair]:
     for archive, path in zip(archives, paths, strict=True):
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="unpacked-") as folder:
             english, german = _extract(path, archive.members, Path(folder))
-            # The checksum has vouched for the bytes, so there is nothing for a user to mend.
+            # The checksum has vouched for the bytes, so there is nothing for a user to fix.
             yield from aligned(english, german, errors="replace")
 
 
 def _extract(path: Path, members: tuple[str, str], folder: Path) -> list[Path]:
-    """In one pass, and under names of our own. The archives hold many other languages."""
+    """Extract our files in one pass, under names of our own. The archives hold many others."""
     files = {member: folder / Path(member).name for member in members}
     missing = set(members)
     with (

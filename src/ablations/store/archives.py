@@ -12,7 +12,7 @@ from ablations.store.records import Base, Failure, Grid, Record, Search, Study, 
 
 
 def pack(study: Study, run_ids: Collection[str], sweeps: Iterable[str] = ()) -> bytes:
-    """With the study's base, and the sweeps and trials that say where the runs belong."""
+    """Pack the runs, with the study's base and the sweeps and trials that they belong to."""
     names = ["study.json"]
     names += [f"{folder}/{name}.json" for name in sweeps for folder in ("sweeps", "searches")]
     for run_id in run_ids:
@@ -27,10 +27,10 @@ def pack(study: Study, run_ids: Collection[str], sweeps: Iterable[str] = ()) -> 
     return buffer.getvalue()
 
 
-def unpack(parcel: bytes, study: Study, origin: str) -> int:
+def unpack(content: bytes, study: Study, origin: str) -> int:
     """Add what the study lacks, and count the new records. Nothing that it has is replaced."""
     try:
-        with zipfile.ZipFile(io.BytesIO(parcel)) as archive:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
         base = parse_json(files["study.json"], Base, Path(origin, "study.json"))
         records = _items(files, "records", Record, origin)

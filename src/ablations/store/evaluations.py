@@ -17,7 +17,7 @@ from ablations.store.files import (
 )
 
 SPLITS = ("dev", "test")
-"""The sets that a run scores by itself."""
+"""A run scores these sets by itself."""
 
 
 class Evaluation(Stored):
@@ -25,7 +25,7 @@ class Evaluation(Stored):
 
     id: str
     pairs: str
-    """A hash of the set's sentences."""
+    """This is a hash of the set's sentences."""
     metrics: dict[str, float]
     signature: str
 

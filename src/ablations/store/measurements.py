@@ -19,16 +19,16 @@ class Count(BaseModel):
 
     layer: str
     series: Literal["n", "d", "width", "crossover"]
-    """What is being varied."""
+    """This names what is being varied."""
     n: int
     d: int
     width: int | None
     mixing: int
-    """Operations in the mixing alone."""
+    """This counts the operations in the mixing alone."""
     whole: int
-    """With the projections and the feed-forward block."""
+    """This also counts the projections and the feed-forward block."""
     depth: int
-    """Of the whole layer's graph."""
+    """This is the depth of the whole layer's graph."""
 
 
 class PathLength(BaseModel):
@@ -37,7 +37,7 @@ class PathLength(BaseModel):
     n: int
     width: int | None
     hops: list[int]
-    """Layers, or a recurrence's steps, in each trial."""
+    """Each trial's hops are layers, or a recurrence's steps."""
 
 
 class Cost(BaseModel):
@@ -47,7 +47,7 @@ class Cost(BaseModel):
     backward: list[float]
     forward_bytes: int | None
     peak_bytes: int | None
-    """None where memory was not recorded."""
+    """Both are None where memory was not recorded."""
 
 
 class Timing(BaseModel):
@@ -58,14 +58,14 @@ class Timing(BaseModel):
     n: int
     d: int
     cost: Cost | None
-    """None if it does not fit in memory."""
+    """It is None if the layer does not fit in memory."""
 
 
 class Machine(BaseModel):
     name: str
     threads: int
     memory_bytes: int
-    """What a measurement was allowed."""
+    """A measurement was allowed this much."""
     torch: str
 
 

@@ -27,7 +27,7 @@ RESULTS, RUNS = Path("results"), Path("runs")
 _WEIGHTS = "weights.ckpt"
 
 Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^./\x00][^/\x00]*$")]
-"""It becomes part of a path, and may have come from another machine."""
+"""A name becomes part of a path, and may have come from another machine."""
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Base(Stored):
     synthetic: bool
 
     def counts(self, outcome: "Outcome") -> bool:
-        """False for a run of another recipe version or on other data."""
+        """Return False for a run of another recipe version or on other data."""
         return (outcome.recipe, outcome.fingerprint) == (self.recipe, self.fingerprint)
 
 
@@ -52,7 +52,7 @@ class Grid(Stored):
     group: str
     method: Literal["grid"] = "grid"
     variants: list[dict[str, Any]]
-    """Each variant's changes to the base."""
+    """Each variant is given by its changes to the base."""
     seeds: list[int]
 
 
@@ -62,13 +62,13 @@ class Search(Stored):
     name: Name
     method: Literal["grid", "random", "bayes"]
     version: str
-    """A hash of what the search asks. Trials that an edit of its file has outdated have another."""
+    """This hashes what the search asks, so an edit of its file outdates its trials."""
     metric: str
     maximize: bool
     seeds: list[int]
     run_cap: int | None
     axes: dict[str, dict[str, Any]]
-    """What is drawn for each parameter: one of `choices`, or a number from `low` to `high`."""
+    """A parameter's axis offers one of `choices`, or a number from `low` to `high`."""
 
     @property
     def extent(self) -> str:
@@ -81,14 +81,14 @@ class Trial(Stored):
     search: Name
     version: str = ""
     key: Name
-    """Tells this draw from all others, on any machine."""
+    """The key tells this draw from all others, on any machine."""
     number: int
     point: dict[str, Any]
-    """The value of each parameter."""
+    """The point has the value of each parameter."""
     drawn: dict[str, Any] = Field(default_factory=dict)
-    """Its place on each of the search's axes."""
+    """This is the point's place on each of the search's axes."""
     runs: list[str]
-    """Ids, one a seed."""
+    """There is one run id for each seed."""
     dropped: Literal["pruned", "invalid"] | None = None
     cause: str = ""
 
@@ -105,9 +105,9 @@ class Record(Outcome):
 
     metrics: dict[str, int | float]
     vocabulary: str
-    """A hash of the pieces, which perplexities must share to be compared."""
+    """This is a hash of the pieces, which perplexities must share to be compared."""
     signature: str
-    """sacreBLEU's."""
+    """This is sacreBLEU's signature."""
     curve: list[dict[str, int | float]]
     provenance: dict[str, Any]
 
@@ -155,7 +155,7 @@ class Study:
 
     @staticmethod
     def existing(name: str | None = None) -> list["Study"]:
-        """The study of that name, or all of them."""
+        """Return the study of that name, or all of them."""
         names = sorted(path.parent.name for path in RESULTS.glob("*/study.json"))
         if not names:
             raise UserError(f"no study in {RESULTS}/ yet; start one with `ablations sweep heads`")
@@ -190,7 +190,7 @@ class Study:
         return [trial for folder in folders for trial in read_folder(folder, Trial)]
 
     def records(self) -> dict[str, Record]:
-        """Those that can be read whole. The others are named, and count as not yet run."""
+        """Return the records that can be read whole. The others are named, and count as not run."""
         return {
             r.id: r
             for r in read_folder(self.results / "records", Record)
@@ -211,7 +211,7 @@ class Study:
         return self.record(run_id) or self.failure(run_id)
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
-        """A record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""
+        """Return a record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""
         return read_arrays(self._sentences_path(run_id))
 
     def save_base(self, base: Base) -> None:
@@ -241,7 +241,7 @@ class Study:
         self._finish(record)
 
     def copy_record(self, record: Record, sentences: bytes) -> None:
-        """With its arrays as another machine stored them."""
+        """Save a record with its arrays as another machine stored them."""
         with atomic_write(self._sentences_path(record.id)) as file:
             file.write(sentences)
         self._finish(record)
@@ -261,6 +261,6 @@ class Study:
 
     def _has_sentences(self, run_id: str) -> bool:
         path = self._sentences_path(run_id)
-        if not (sound := is_valid_zip(path)):
+        if not (valid := is_valid_zip(path)):
             log.warning("%s is missing or damaged, so its run counts as not done", path)
-        return sound
+        return valid

@@ -17,7 +17,7 @@ class TrialResult(NamedTuple):
     state: State
     records: list[Record]
     score: float | None
-    """The metric's mean over the seeds, once all have it."""
+    """The score is the metric's mean over the seeds, once all have it."""
 
 
 def score_of(record: Record, metric: str) -> float:
@@ -40,7 +40,7 @@ def trial_result(
 
 
 def trials_of(study: Study, search: Search) -> list[Trial]:
-    """In the order they were drawn, without those that an edit of the sweep has outdated."""
+    """Return a search's trials in order, without those that an edit of its file has outdated."""
     trials = (t for t in study.trials() if (t.search, t.version) == (search.name, search.version))
     return sorted(trials, key=lambda trial: (trial.number, trial.key))
 

@@ -28,7 +28,7 @@ _KEYS: dict[str, dict[str, Any]] = {
     **{name: {"mu": 0, "sigma": 1} for name in ("normal", "log_normal")},
     "beta": {"a": 1, "b": 1},
 }
-"""Each distribution's keys, and their defaults."""
+"""These are each distribution's keys, with their defaults."""
 _KEYS |= {f"q_{n}": _KEYS[n] | {"q": 1} for n in (*_RANGES, "normal", "log_normal", "beta")}
 
 _QUANTILE = {"low": 1e-9, "high": 1 - 1e-9}
@@ -42,19 +42,19 @@ class Parameter:
     source: str
     place: str
     spec: dict[str, Any]
-    """With its distribution and defaults spelled out."""
+    """This is the parameter as written, with its distribution and defaults spelled out."""
     axis: dict[str, Any]
-    """What is drawn: one of `choices`, or a number from `low` to `high`."""
+    """The axis offers one of `choices`, or a number from `low` to `high`."""
     value: Callable[[Any], Any]
-    """What a draw stands for."""
+    """This gives the value that a draw stands for."""
 
     @property
     def draws(self) -> Sequence[Any]:
-        """All of them, on an axis of choices or of whole numbers."""
+        """These are all the draws on an axis of choices or of whole numbers."""
         return self.axis.get("choices") or range(self.axis["low"], self.axis["high"] + 1)
 
     def locate(self, value: Any) -> Any:
-        """A draw that stands for a value which W&B has chosen."""
+        """Return a draw that stands for a value which W&B has chosen."""
         if "choices" in self.axis:
             return next((each for each in self.draws if self.value(each) == value), self.draws[0])
         low, high = self.axis["low"], self.axis["high"]
@@ -71,7 +71,7 @@ class Parameter:
 
 
 def changes_of(key: str, value: Any, place: str, source: str) -> list[Change]:
-    """What one parameter's value changes. A mapping holds keys that change together."""
+    """Return what one parameter's value changes. A mapping holds keys that change together."""
     if isinstance(value, Mapping) and key not in DEFAULTS:
         return read_changes(value, source, f"{key}." if key in SECTIONS else "")
     return read_changes({key: value}, place)
@@ -100,7 +100,7 @@ def read_parameters(
 
 
 def _complete(spec: Any) -> tuple[str, dict[str, Any]]:
-    """The distribution's name and all its keys. Raises ValueError with the rest of a sentence."""
+    """Return the distribution's name and keys, or raise ValueError with the rest of a sentence."""
     given = dict(spec) if isinstance(spec, Mapping) else {}
     kind = given.pop("distribution", None) or _implied(given)
     if not isinstance(kind, str) or kind not in _KEYS:

@@ -8,7 +8,7 @@ _RUNS = "offline-run-*"
 
 
 def advice(runs: Path) -> str | None:
-    """How to browse and upload the offline runs under a study's `runs`; None if all are synced."""
+    """Say how to browse and upload a study's offline runs, unless all are synced."""
     together = runs / "wandb"
     apart = sorted(runs.glob(f"*/wandb/{_RUNS}"))
     linked = _link(apart, together)
@@ -30,7 +30,7 @@ def _real(together: Path) -> list[Path]:
 
 
 def _link(folders: list[Path], together: Path) -> bool:
-    """`wandb leet` shows one folder, and each run has its own. False if links cannot be made."""
+    """Link the runs into one folder for `wandb leet`. Return False if links cannot be made."""
     with suppress(OSError):
         for link in together.glob(_RUNS):
             if not link.exists():

@@ -20,7 +20,7 @@ from ablations.config.identity import digest
 from ablations.store.files import Damaged, Stored, read_json
 
 _PATIENCE_SECONDS = 30
-"""A backstop: each step that needs the server gives up well before."""
+"""This is a backstop: each step that needs the server gives up well before."""
 
 log = logging.getLogger(__name__)
 
@@ -30,24 +30,24 @@ class Content(BaseModel):
     sweeps: list[str]
     data: str
     tables: dict[str, str]
-    """By name, as pandas' JSON in the `split` form."""
+    """The tables are kept by name, as pandas' JSON in the `split` form."""
     plots: dict[str, str]
-    """The caption of each file."""
+    """This maps each plot's file to its caption."""
     factors: dict[str, bool]
-    """The dotted keys that vary, and whether each is a number."""
+    """This says, for each dotted key that varies, whether it is a number."""
 
 
 class Logged(Stored):
     """`runs/<study>/wandb/summary.json`: what W&B has been given."""
 
     summaries: tuple[str, ...] = ()
-    """A hash of each one's content."""
+    """Each summary is known by a hash of its content."""
     summary_url: str | None = None
     workspace_url: str | None = None
     workspace_for: str = ""
-    """A hash of the factors and the login with which the workspace was last seen to."""
+    """This hashes the factors and the login for which the workspace was last brought up to date."""
     warnings: tuple[str, ...] = ()
-    """From the last attempt."""
+    """These are from the last attempt."""
 
     def links(self) -> dict[str, str]:
         links = {"W&B workspace": self.workspace_url, "W&B summary": self.summary_url}
@@ -59,7 +59,7 @@ class Request(BaseModel):
     content: Content
     summary: str | None
     workspace_for: str | None
-    """The two hashes to note in `Logged`; None for a part that is done."""
+    """These two hashes are to be noted in `Logged`. One is None if its part is done."""
 
 
 def log_once(runs: Path, content: Content) -> Logged:
@@ -105,7 +105,7 @@ def read_state(runs: Path) -> Logged:
 
 
 def _login() -> list[object]:
-    """Changes when the user logs in, moves to another project or installs the extra."""
+    """Return what changes when the user logs in, moves to another project or installs the extra."""
     netrc = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
     return [
         *(os.environ.get(f"WANDB_{name}") for name in ("MODE", "BASE_URL", "ENTITY", "PROJECT")),

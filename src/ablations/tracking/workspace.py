@@ -46,7 +46,7 @@ def build(entity: str, project: str, content: Content) -> Any:
 
 
 def save(view: Any, earlier_url: str | None) -> str:
-    """Gives the link. The study's earlier view, if it is still there, keeps its place."""
+    """Save the view and return its link. The study's earlier view, if any, keeps its place."""
     if earlier_url:
         with suppress(Exception):  # it was deleted, or belongs to another server
             earlier = views.Workspace.from_url(earlier_url)

@@ -8,7 +8,7 @@ from ablations.model.fast.kernels import AddNorm
 
 
 def kernel_mask(rows, width, p, seed):
-    """Where the kernel keeps `y`, read off the gradient."""
+    """Return where the kernel keeps `y`, read off the gradient."""
     x, y = torch.randn(2, rows, width)
     torch.manual_seed(seed)
     gain, bias = torch.ones(width), torch.zeros(width)

@@ -60,7 +60,7 @@ class NounPhrase(NamedTuple):
 
 @cache
 def _zipf_bounds(size: int) -> list[int]:
-    """Cumulative weights in proportion to rank^-1.5, as integers so that all platforms agree."""
+    """Return cumulative weights of rank^-1.5, as integers so that all platforms agree."""
     return list(accumulate(10**12 // isqrt(10**6 * rank**3) for rank in range(1, size + 1)))
 
 
@@ -109,7 +109,7 @@ class _Grammar:
         return f"{pronoun_en} {english}", f"{RELATIVE[case][column]} {german}"
 
     def verb_forms(self, verb: Verb, plural: bool) -> tuple[str, str, str]:
-        """The English verb group, the German finite verb, and the German non-finite verb if any."""
+        """Return the English verb group, the German finite verb, and any German non-finite verb."""
         draw = self.random()
         if draw < 0.2:
             modal_en, modal_de = self.pick(lexicon.MODALS)
@@ -122,7 +122,7 @@ class _Grammar:
         return verb.english[plural], verb.german[plural], ""
 
     def circumstances(self) -> Pair:
-        """Up to five phrases, which German may put in any order."""
+        """Return up to five phrases, which German may put in any order."""
         phrases = [self.pick(table) for table in lexicon.CIRCUMSTANCES if self.random() < 0.7]
         scrambled = sorted(phrases, key=lambda _: self.random())
         return " ".join(en for en, _ in phrases), " ".join(de for _, de in scrambled)
@@ -192,7 +192,7 @@ def _tidy(text: str) -> str:
 
 
 def generate() -> dict[str, list[Pair]]:
-    """The (English, German) pairs of "train", "dev" and "test". No English sentence repeats."""
+    """Return the (English, German) pairs of train, dev and test. No English sentence repeats."""
     grammar = _Grammar(SEED)
     translations: dict[str, str] = {}
     while len(translations) < TRAIN_PAIRS + 2 * HELD_OUT_PAIRS:
