@@ -8,9 +8,8 @@ import pandas as pd
 from rich.console import Console
 
 from ablations.conclusion import conclude
-from ablations.config.changes import apply_changes, read_changes
+from ablations.config.changes import apply_changes, read_changes, read_config
 from ablations.config.identity import variant_name
-from ablations.config.loading import read_config
 from ablations.config.schema import Config
 from ablations.launch.options import Options
 from ablations.reports import lookup

@@ -1,4 +1,4 @@
-"""Changes to a config: from files, sweeps and `key=value` arguments, each knowing its place."""
+"""Changes to a config: from config files, sweeps and `key=value` arguments alike."""
 
 import json
 import re
@@ -11,10 +11,34 @@ from pydantic import ValidationError
 
 from ablations.config.paths import FILE_KEYS, anchored
 from ablations.config.schema import DEFAULTS, SECTIONS, Config, Conflict, DataConfig
-from ablations.config.yaml_files import parse_yaml, place_of
+from ablations.config.yaml_files import find_yaml, parse_yaml, place_of, read_mapping
 from ablations.errors import UserError, suggest
 
+MAX_CHAIN = 32
+
 _RATIO = re.compile(r"x(\d{1,9}(?:\.\d{1,9})?)(?:/([1-9]\d{0,8}))?")
+
+
+def read_config(name: str | Path) -> Config:
+    return _read_config_file(find_yaml(name, "config"), ())
+
+
+def _read_config_file(path: Path, children: tuple[Path, ...]) -> Config:
+    content = read_mapping(path)
+    base = Config()
+    if content.get("extends") is not None:
+        place = place_of(str(path), content, "extends")
+        try:
+            parent = find_yaml(str(content["extends"]), "config", near=path)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+        if parent.resolve() in children:
+            raise UserError(f'{place}: {parent} extends this file too; remove one "extends"')
+        if len(children) >= MAX_CHAIN:
+            raise UserError(f"{place}: over {MAX_CHAIN} configs extend each other; merge some")
+        base = _read_config_file(parent, (*children, path.resolve()))
+    changes = read_changes(content, str(path))
+    return apply_changes(base, [change for change in changes if change.key != "extends"])
 
 
 class Change(NamedTuple):

@@ -6,8 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from ablations.data.locks import exclusive
-from ablations.data.progress import showing
+from ablations.data.progress import exclusive, showing
 from ablations.errors import UserError
 from ablations.store.files import cache_folder
 

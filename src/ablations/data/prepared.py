@@ -1,4 +1,4 @@
-"""A corpus as piece ids, made once in the cache and shared by every run that needs it."""
+"""A corpus as piece ids, made once in the cache, and the pairs of it that a run trains on."""
 
 import os
 import shutil
@@ -16,12 +16,17 @@ from ablations.data.corpora import fingerprint, read_split
 from ablations.data.encoding import FORMAT, SIDES, Text, encode_corpus
 from ablations.data.held_out import HeldOut, held_out_of
 from ablations.data.languages import tokenizer_for
-from ablations.data.locks import exclusive
 from ablations.data.pinning import note_nearby, pin
-from ablations.data.selection import select
+from ablations.data.progress import exclusive
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
 from ablations.store.files import Damaged, cache_folder, read_json, write_json
+
+_KEYS = {
+    "too_long": "data.max_length",
+    "length_ratio": "data.max_ratio",
+    "train_fraction": "data.train_fraction",
+}
 
 
 class Prepared(NamedTuple):
@@ -144,3 +149,33 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except (FileNotFoundError, EOFError, ValueError, RuntimeError, Damaged):
         raise UserError(f"{folder} is damaged; delete it, and it will be made again") from None
+
+
+class Selection(NamedTuple):
+    kept: np.ndarray
+    dropped: dict[str, int]
+    """Each pair counts under the first reason that holds."""
+
+
+def select(source: np.ndarray, target: np.ndarray, data: DataConfig) -> Selection:
+    """Select the training pairs from their lengths, which are in pieces and include EOS."""
+    shorter, longer = np.minimum(source, target), np.maximum(source, target)
+    kept, dropped = np.ones(len(source), bool), {}
+
+    def drop(reason: str, where: np.ndarray | bool) -> None:
+        dropped[reason] = int((kept & where).sum())
+        kept[where] = False
+
+    drop("empty_side", shorter == 1)
+    drop("too_long", longer > data.max_length)
+    drop("length_ratio", data.max_ratio is not None and longer - 1 > data.max_ratio * (shorter - 1))
+    drop("train_fraction", data.train_fraction < 1 and _beyond(data.train_fraction, len(kept)))
+    if not kept.any():
+        reason = max(_KEYS, key=dropped.__getitem__)
+        raise UserError(f'all {len(kept):,} training pairs are dropped; raise "{_KEYS[reason]}"')
+    return Selection(kept, dropped)
+
+
+def _beyond(fraction: float, pairs: int) -> np.ndarray:
+    """Mark the pairs beyond a fraction, alike for every seed. A larger fraction holds a smaller."""
+    return np.random.RandomState(1).permutation(pairs) >= round(fraction * pairs)

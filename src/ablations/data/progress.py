@@ -1,11 +1,13 @@
-"""Progress on stderr for work that takes a while: a bar on a terminal, otherwise one line."""
+"""Work on a corpus that takes a while: it shows its progress, and only one command does it."""
 
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock, Timeout
 from rich import progress
 from rich.console import Console
 
@@ -56,3 +58,19 @@ def counting(chunks: Iterable[Chunk], task: str, total: int | None = None) -> It
 
 def say(task: str) -> None:
     print(f"{task}...", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exclusive(path: Path, work: str) -> Iterator[None]:
+    """Hold this lock while `path` is made. The system frees it if its holder dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{path}.lock")
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        say(f"Waiting for another command that is {work}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

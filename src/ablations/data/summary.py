@@ -9,8 +9,7 @@ from ablations.config.tokens import MAX_PIECES, UNK
 from ablations.data.batching import Sentences
 from ablations.data.corpora import fingerprint
 from ablations.data.encoding import source_keys
-from ablations.data.prepared import Encoded, prepare
-from ablations.data.selection import select
+from ablations.data.prepared import Encoded, prepare, select
 
 _EXAMPLES = 5
 

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ablations.config.changes import Change, apply_changes
-from ablations.config.loading import read_config
+from ablations.config.changes import Change, apply_changes, read_config
 from ablations.config.paths import FILE_KEYS, is_pinned
 from ablations.config.plugins import source_digest
 from ablations.config.schema import Config, DataConfig
@@ -19,9 +18,8 @@ from ablations.config.tokens import MAX_PIECES
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
-from ablations.sweeps.bases import choose_base, pinned
 from ablations.sweeps.files import Sweep, SweepSource, read_sweeps
-from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
+from ablations.sweeps.planning import Plan, choose_base, pinned, plan_run, plan_sweeps
 from ablations.sweeps.states import configs_to_train, unfinished
 
 DEFAULT, FALLBACK = "quick", "toy"
