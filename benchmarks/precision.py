@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ablations import load_config
 from ablations.data.prepared import prepare
-from ablations.metrics import Scores
-from ablations.reports.statistics import bleu_difference
+from ablations.metrics import BLEU, Scores
+from ablations.stats.intervals import Sample, difference
 from ablations.training.finished import module_of
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware, has_bf16
@@ -52,7 +52,8 @@ def compare(_: int) -> None:
         bleu, ppl = (np.array([run.metrics[key] for run in seeds]) for key in ("bleu", "ppl"))
         figures = [f"{x.mean():.2f} ± {x.std(ddof=1):.2f}" for x in (bleu, ppl)]
         show(f"quick, {name}, three seeds", "BLEU {}, perplexity {}".format(*figures))
-    found = bleu_difference(*(np.stack([run.sentences["bleu"] for run in s]) for s in (fp32, bf16)))
+    counts = (np.stack([run.sentences["bleu"] for run in seeds]) for seeds in (fp32, bf16))
+    found = difference(*(Sample(*BLEU.linearise({"bleu": each})) for each in counts))
     interval = f"{found.delta:+.2f} [{found.low:+.2f}, {found.high:+.2f}]"
     show("quick, bf16 against fp32, BLEU with its 95% interval", interval)
 

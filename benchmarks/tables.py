@@ -6,13 +6,12 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-from ablations.reports import table1
+from ablations.complexity.tabulate import folders
 from benchmarks.measuring import judge, show
 from benchmarks.whole_runs import command
 from tests.studies import FULL_OVERRIDES, full_study
 
-_DEV_SENTENCES = 1014
-"""As in Multi30k."""
+_DEV_SENTENCES = 1014  # as in Multi30k
 _LARGE_GRID = f"""\
 method: grid
 parameters:
@@ -22,8 +21,8 @@ parameters:
 
 
 def tables(rounds: int) -> None:
-    """With Table 1, if `make complexity` has measured it here."""
-    measured = [folder.resolve() for folder in table1.folders()[:1]]
+    """Time the tables command, with Table 1 if `make complexity` has measured it here."""
+    measured = [folder.resolve() for folder in folders()[:1]]
     with tempfile.TemporaryDirectory() as folder:
         with chdir(folder):
             plan = full_study("all", config="multi30k", sentences=_DEV_SENTENCES)

@@ -10,8 +10,7 @@ import pandas as pd
 import pytest
 from commands import run
 
-from ablations.reports import lookup
-from ablations.reports.comparison import comparison, sides
+from ablations.reports.comparison import comparison, find_pair
 
 ROOT = Path(__file__).parents[1]
 STUDIES = sorted(ROOT.glob("results/reference*"))
@@ -48,8 +47,8 @@ def compared_without_blanks():
     names = "dropout=0.0", "dropout=0.2", "label_smoothing=0.0", "label_smoothing=0.2"
     windows = (f"window={r}" for r in (3, 5, 9, 17))
     for name, split in itertools.product((*names, *windows), ("dev", "test")):
-        pair = lookup.find(["min_length=1", f"{name} min_length=1"], "reference")
-        yield from comparison(*sides(*pair, split), split, 0.5).rows[0]
+        pair = find_pair("min_length=1", f"{name} min_length=1", "reference", split)
+        yield from comparison(*pair, split, 0.5).rows[0]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])

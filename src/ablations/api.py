@@ -7,23 +7,24 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from rich.console import Console
 
-from ablations.conclusion import conclude
+from ablations.complexity import tabulate as complexity
 from ablations.config.changes import apply_changes, read_changes, read_config
 from ablations.config.identity import variant_name
 from ablations.config.schema import Config
+from ablations.errors import UserError, suggest
 from ablations.launch.options import Options
-from ablations.reports import lookup
-from ablations.reports import table1 as complexity
-from ablations.reports.judging import BLEU_MARGIN
+from ablations.metrics import BLEU
+from ablations.reports import outputs
 from ablations.reports.results import tabulate
-from ablations.reports.table3 import check_split
-from ablations.reports.variants import gather
+from ablations.reports.variants import find, read_records
+from ablations.store.evaluations import SPLITS
 from ablations.store.records import Record, Study, without_test
 from ablations.sweeps import coordinator, requests
 from ablations.sweeps.algorithms import users_own
 from ablations.sweeps.files import SweepSource
 from ablations.sweeps.planning import Plan
 from ablations.sweeps.states import raise_failures
+from ablations.tracking import summary
 from ablations.training import extensions
 
 if TYPE_CHECKING:
@@ -135,12 +136,12 @@ def load_model(study: str, variant: str = "base", seed: int | None = None) -> "T
     """
     from ablations.training.finished import load_module
 
-    (found,) = lookup.find([variant if seed is None else f"{variant} seed={seed}"], study)
+    (found,) = find([variant if seed is None else f"{variant} seed={seed}"], study)
     return load_module(found.study, found.record)
 
 
 def table3(
-    study: str = "quick", *, split: str = "dev", margin: float = BLEU_MARGIN
+    study: str = "quick", *, split: str = "dev", margin: float = BLEU.margin
 ) -> pd.DataFrame:
     """A row a variant, with the columns of `table3.csv`. Within `margin` BLEU is the same."""
     return tabulate(Study.existing(study)[0], split, margin).frame
@@ -156,13 +157,15 @@ def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
 
     Test scores are there only with `split="test"`.
     """
-    check_split(split)
-    gathered = gather(Study.existing(study)[0])
+    if split not in SPLITS:
+        raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
+    found = Study.existing(study)[0]
+    base, (records, _) = found.base(), read_records(found)
     return pd.DataFrame(
-        {"id": record.id, "variant": variant_name(gathered.base.config, record.config)}
+        {"id": record.id, "variant": variant_name(base.config, record.config)}
         | record.config.flat()
         | (record.metrics if split == "test" else without_test(record.metrics))
-        for record in gathered.records
+        for record in records
     )
 
 
@@ -188,3 +191,18 @@ def run_sweep(
         wandb_backend.run_sweep(plan, console, options, after_round)
     else:
         coordinator.run_sweep(plan, console, options, after_round)
+
+
+def conclude(
+    study: Study, sweeps: Sequence[str], show: Callable[[outputs.Tables], None] = lambda _: None
+) -> tuple[outputs.Tables, summary.Logged]:
+    """Write the tables, plots and report after a sweep's last run, and log their summary to W&B.
+
+    `show` gets the tables before the slower work begins.
+    """
+    tables = outputs.write_tables(study)
+    show(tables)
+    pictures = outputs.write_report(tables, complexity.report_section, unless_current=True)
+    if not tables.results.records:
+        return tables, summary.Logged()
+    return tables, summary.log_once(study.runs, outputs.summary_content(tables, pictures, sweeps))

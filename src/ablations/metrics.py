@@ -46,6 +46,10 @@ class Metric:
         """Return the statistics (S, N, K) from the stored arrays of S runs, stacked."""
         return np.dstack([arrays[name] for name in self.arrays])
 
+    def score_subset(self, arrays: Arrays, sentences: np.ndarray) -> np.ndarray:
+        """Return the runs' scores (S,) on the sentences that a mask or indices select."""
+        return self.score(self.statistics(arrays)[:, sentences].sum(axis=1))
+
     def linearise(self, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the runs' scores (S,), and each sentence's influence on them (S, N).
 

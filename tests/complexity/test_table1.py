@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from studies import add_record, planned
 
 from ablations import UserError
+from ablations.complexity import fit, tabulate
+from ablations.complexity.fit import STATED
 from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_of
+from ablations.complexity.plots import plots
 from ablations.complexity.subjects import LAYERS
-from ablations.reports import table1
-from ablations.reports.outputs import write_table1
-from ablations.reports.table1 import fits
-from ablations.reports.table1.stated import STATED
+from ablations.complexity.tabulate import write_table1
 from ablations.store import measurements
 from ablations.store.measurements import Cost, Machine, Measurements, Timing
 
@@ -39,7 +39,7 @@ def assert_matches_the_paper(frame):
 
 @pytest.fixture(scope="module")
 def found():
-    """Real counts and paths at small sizes, and made-up timings that grow as n²."""
+    """Return real counts and paths at small sizes, and made-up timings that grow as n²."""
     sizes = Sizes(d=16, counted_n=(64, 256), counted_d=(16, 32), path_n=(16, 32, 64))
 
     def timing(layer, n):
@@ -59,12 +59,16 @@ def found():
 
 @pytest.fixture
 def folder(found, workdir):
-    measurements.save(table1.folder_of(None), found)
+    measurements.save(tabulate.folder_of(None), found)
     return Path("results/complexity")
 
 
+def tables_in(folder):
+    return tabulate.tables(measurements.load(folder), folder)
+
+
 def test_counted_orders_match_the_paper_and_the_efficient_layers_skip_the_work(folder):
-    frame = table1.frame()
+    frame = tabulate.frame()
     assert_matches_the_paper(frame)
     in_n = frame.set_index("layer").flops_exp_n
     assert in_n[["linformer", "reformer", "longformer"]].max() < 1.1
@@ -72,19 +76,19 @@ def test_counted_orders_match_the_paper_and_the_efficient_layers_skip_the_work(f
 
 
 def test_measurements_still_open_once_a_layer_type_is_added(folder, monkeypatch):
-    before, _ = table1.build(folder)
+    before = tables_in(folder)
     monkeypatch.setitem(STATED, "newer", STATED["conv"])
-    after, plots = table1.build(folder)
+    after = tables_in(folder)
     assert [(t.rows, t.notes) for t in after.values()] == [
         (t.rows, t.notes) for t in before.values()
     ]
-    for plot in plots:
+    for plot in plots(measurements.load(folder)):
         plot.draw(figure := Figure())
         assert "newer" not in [text.get_text() for text in figure.legends[0].get_texts()]
 
 
 def test_disagreements_and_sizes_that_do_not_fit_are_shown(folder):
-    tables, _ = table1.build(folder)
+    tables = tables_in(folder)
     main, cost = tables["table1"], tables["table1-cost"]
     agrees = {row[0]: row[main.header.index("agrees")] for row in main.rows}
     assert (agrees["attention"], agrees["lstm"]) == ("yes", "but for time")
@@ -107,8 +111,8 @@ def test_in_a_study_each_layer_type_has_its_bleu_beside_its_cost(found, workdir,
         for layer, job, accuracy in zip((base, "lstm"), plan.jobs, (0.5, 0.6), strict=False)
     }
     measurements.save(plan.study.results, found)
-    assert table1.frame("mine").set_index("layer").bleu.dropna().to_dict() == pytest.approx(bleu)
-    assert "synthetic" in table1.build(plan.study.results)[0]["table1"].notes[-1]
+    assert tabulate.frame("mine").set_index("layer").bleu.dropna().to_dict() == pytest.approx(bleu)
+    assert "synthetic" in tables_in(plan.study.results)["table1"].notes[-1]
 
 
 @pytest.mark.slow
@@ -131,7 +135,7 @@ def test_a_size_that_fits_only_without_the_profiler_is_still_timed(found, folder
     assert [t.cost is not None for t in timings] == [True, True, True, False, False]
     timings += [timing for timing in found.timings if timing.layer != "gru"]
     measurements.save(folder, found.model_copy(update={"timings": timings}))
-    tables, _ = table1.build(folder)
+    tables = tables_in(folder)
     row = tables["table1"].frame.set_index("layer").loc["gru"]
     assert (row.time_exp_n, row.memory_exp_n) == (1, 1)
     assert [row[-2:] for row in tables["table1-cost"].rows if row[0] == "gru"] == [["", ""]]
@@ -139,7 +143,7 @@ def test_a_size_that_fits_only_without_the_profiler_is_still_timed(found, folder
 
 def test_a_wrong_order_does_not_agree(found, monkeypatch):
     monkeypatch.setitem(STATED, "attention", STATED["lstm"])
-    row = fits.row(found, "attention")
+    row = fit.row(found, "attention")
     assert not any(row[f"{x}_agrees"] for x in ("flops", "whole", "sequential", "path", "time"))
 
 
@@ -155,7 +159,7 @@ def test_a_wrong_order_does_not_agree(found, monkeypatch):
     ],
 )
 def test_a_paths_class_follows_its_growth(hops, wider, expected):
-    assert fits.path_class(list(zip([16, 64, 256], hops, strict=True)), wider, "r") == expected
+    assert fit.path_class(list(zip([16, 64, 256], hops, strict=True)), wider, "r") == expected
 
 
 @pytest.mark.parametrize(
@@ -169,19 +173,19 @@ def test_a_paths_class_follows_its_growth(hops, wider, expected):
     ],
 )
 def test_a_crossover_is_the_last_crossing_or_a_bound(ratios, expected):
-    crossover = fits.Crossover(list(zip([16, 32, 64], ratios, strict=False)))
+    crossover = fit.Crossover(list(zip([16, 32, 64], ratios, strict=False)))
     assert (crossover.n, crossover.above, crossover.below) == expected
 
 
 def test_missing_damaged_and_newer_measurements_say_what_to_do(folder):
     with pytest.raises(UserError, match=r"run `ablations complexity`.*choose from complexity"):
-        table1.frame("other")
+        tabulate.frame("other")
     (folder / "complexity.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="later release"):
-        table1.frame()
+        tabulate.frame()
     (folder / "complexity.json").write_text('{"format": 1')
     with pytest.raises(UserError, match="damaged; restore it, or run `ablations complexity`"):
-        table1.frame()
+        tabulate.frame()
 
 
 def ablations(*arguments):
@@ -208,7 +212,7 @@ def test_the_command_measures_and_its_files_are_rebuilt_without_torch(workdir):
     for path in written:
         path.unlink()
     rebuild = (
-        "import sys, pathlib; from ablations.reports.outputs import write_table1; "
+        "import sys, pathlib; from ablations.complexity.tabulate import write_table1; "
         "write_table1(pathlib.Path('results/mine')); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", rebuild], check=True)

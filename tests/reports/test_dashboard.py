@@ -16,13 +16,19 @@ import pytest
 from studies import add_record, full_study, planned
 
 from ablations import UserError
-from ablations.cli import dashboards
-from ablations.reports import outputs
+from ablations.cli import results
+from ablations.complexity.tabulate import report_section
+from ablations.reports import dashboard, outputs
 from ablations.reports.results import tabulate
+from ablations.sweeps.dashboard import optuna_apps
 
 FLAGS = "gpu quic background-networking component-update sync"
 
 pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def serving(study, port, storage):
+    return dashboard.serving([study], port, optuna_apps([study], storage), report_section)
 
 
 def get(address, **headers):
@@ -45,7 +51,7 @@ def plan():
 
 @pytest.fixture
 def page():
-    """`page.problems` has script errors, and requests that leave the machine."""
+    """Yield a page whose `problems` lists script errors, and requests that leave the machine."""
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
@@ -63,7 +69,7 @@ def page():
 
 
 def test_only_reports_are_served_and_they_follow_the_records(plan):
-    with dashboards.serving([plan.study], 0, None) as (address, links):
+    with serving(plan.study, 0, None) as (address, links):
         report = links["a b&c"]["report"]
         assert address.startswith("http://127.0.0.1:")
         assert f'<a href="{report}">' in get(f"{address}/")[1]
@@ -79,21 +85,21 @@ def test_only_reports_are_served_and_they_follow_the_records(plan):
 def test_a_port_in_use_is_refused_only_if_it_was_asked_for(plan, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(UserError, match="--port"), dashboards.serving([plan.study], port, None):
+        with pytest.raises(UserError, match="--port"), serving(plan.study, port, None):
             pass
-        monkeypatch.setattr(dashboards, "_PORT", port)
-        with dashboards.serving([plan.study], None, None) as (address, _):
+        monkeypatch.setattr(dashboard, "_PORT", port)
+        with serving(plan.study, None, None) as (address, _):
             assert urlsplit(address).port != port
 
 
 def test_a_storage_takes_the_journals_place(plan):
     pytest.importorskip("optuna_dashboard")
     optuna.create_study(storage="sqlite:///shared.db", study_name="shared search")
-    with dashboards.serving([plan.study], 0, "sqlite:///shared.db") as (_, links):
+    with serving(plan.study, 0, "sqlite:///shared.db") as (_, links):
         studies = links["a b&c"]["Optuna"].replace("dashboard", "api/studies")
         assert "shared search" in get(studies)[1]
     with pytest.raises(UserError, match="--storage") as refusal:
-        dashboards.serve(None, 0, "nonsense://me:secret@127.0.0.1/db")
+        results.dashboard(None, 0, "nonsense://me:secret@127.0.0.1/db")
     assert "secret" not in str(refusal.value)
 
 
@@ -101,7 +107,7 @@ def test_a_storage_takes_the_journals_place(plan):
 def test_the_report_needs_no_other_file_and_its_tables_sort(page):
     name = "<img src=x onerror=alert(1)>"
     study = full_study("d_model", "big", "window", study=name, sentences=20).study
-    outputs.write_report(outputs.write_tables(study))
+    outputs.write_report(outputs.write_tables(study), report_section)
     frame, alone = tabulate(study).frame, shutil.copy(outputs.report_path(study), "alone.html")
     shutil.rmtree("results")
     page.goto(Path(alone).resolve().as_uri())

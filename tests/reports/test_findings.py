@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 
 def found(*sweeps, bleu=None, loss=None, seed_sd=0.02, **options):
-    """The findings of a study whose variants have these differences from base."""
+    """Return the findings of a study whose variants have these differences from base."""
     plan = planned(*sweeps, study="s", **options)
     plan.save()
     for job in plan.jobs:

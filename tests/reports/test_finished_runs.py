@@ -15,7 +15,8 @@ import ablations
 from ablations import UserError
 from ablations.cli.app import app
 from ablations.data.prepared import dev_set_of
-from ablations.reports import lookup, plots
+from ablations.reports import plots
+from ablations.reports.variants import find
 from ablations.store.records import Study
 from ablations.training.finished import load_module, maps_of
 from ablations.training.scoring import translate
@@ -55,7 +56,7 @@ def cli(*arguments, stdin=None):
 
 
 def run_of(name):
-    return lookup.find([name], None)[0].record
+    return find([name], None)[0].record
 
 
 def lines_of(path):
@@ -64,7 +65,7 @@ def lines_of(path):
 
 @pytest.fixture
 def news(study):
-    """The start of the dev set, as a user's files."""
+    """Write the start of the dev set as a user's files, and return its two sides."""
     dev = dev_set_of(run_of("base").config.data)
     Path("news.en").write_text("\r\n".join(dev.source_lines[:30]), "utf-16")
     Path("news.de").write_text("\n".join(dev.references[:30]), "utf-8")
@@ -109,7 +110,7 @@ def test_a_name_that_two_studies_have_needs_its_study(study):
 
 def test_a_study_trained_here_is_meant_before_a_published_one(study, news, caplog):
     shutil.copytree(study.results, "results/published")
-    assert lookup.find(["base"], None)[0].study.name == "tiny"
+    assert find(["base"], None)[0].study.name == "tiny"
     assert 'using "tiny"' in caplog.text
     cli("evaluate", "news.en", "news.de")
     assert [path.parts[1] for path in Path("results").glob("*/evaluations")] == ["tiny"]

@@ -11,15 +11,17 @@ from PIL import Image
 from sacrebleu.metrics import BLEU
 from studies import add_lifelike, add_record, full_study, planned
 
-from ablations import UserError, measurements
-from ablations.cli import output
+from ablations import UserError
+from ablations.cli.results import tables as rebuild
 from ablations.complexity.measuring import Sizes, counts_of, paths_of
 from ablations.complexity.subjects import LAYERS
+from ablations.complexity.tabulate import folder_of, report_section
 from ablations.config.changes import parse_overrides
-from ablations.reports import figures, outputs, plots, table1
-from ablations.reports.plots import cost, lengths
+from ablations.metrics import METRICS
+from ablations.reports import figures, outputs, plots
 from ablations.reports.results import tabulate
-from ablations.reports.table3 import build_table
+from ablations.reports.table3 import table3
+from ablations.store import measurements
 from ablations.store.measurements import Machine, Measurements, Timing
 from ablations.store.records import Search, Trial
 from ablations.sweeps import requests
@@ -30,7 +32,7 @@ HOSTILE = "_a&b%<img src=x onerror=alert(1)>|=$x^$"
 
 
 def drawn(study):
-    """Each plot's axes, by its name."""
+    """Return each plot's axes, by its name."""
     found = {}
     for plot in plots.plots(tabulate(study)):
         plot.draw(figure := Figure(layout="constrained"))
@@ -83,7 +85,7 @@ def test_a_cost_from_another_kind_of_run_is_hollow_and_never_the_best(fact, move
     table = results.frame.set_index("variant")
     unlike = table if moved == "base" else table.loc[[moved]]
 
-    cost.plot(results).draw(figure := Figure())
+    plots.cost(results).draw(figure := Figure())
     (axes,) = figure.axes
     hollow = [line.get_xydata() for line in axes.lines if line.get_markerfacecolor() == "white"]
     assert np.vstack(hollow) == pytest.approx(unlike[["device_seconds", "bleu"]].to_numpy())
@@ -91,28 +93,30 @@ def test_a_cost_from_another_kind_of_run_is_hollow_and_never_the_best(fact, move
     numbered = "".join(text.get_text() for text in axes.texts).replace("†", "").split()
     assert moved not in numbered
     assert bool(numbered) == (moved != "base")
-    assert f"Runs differ in {fact}, so their costs" in " ".join(build_table(plan.study).notes)
+    assert f"Runs differ in {fact}, so their costs" in " ".join(table3(results).notes)
 
 
 def test_bleu_by_length_is_corpus_bleu_within_bins_that_hold_each_sentence_once():
-    (base, *_) = tabulate(full_study("positions", seeds=1).study).scored
-    bins = lengths.length_bins(base.runs[0].sentences["source_words"])
+    (base, *_) = tabulate(full_study("positions", seeds=1).study).variants
+    bins = plots.length_bins(base.sentences["source_words"][0])
     assert (sum(bins.values()) == 1).all()
-    for mask, ours in zip(bins.values(), lengths.bleu_by_length(base, bins)[0], strict=True):
-        sums = base.sentences("bleu")[0, mask].sum(axis=0).tolist()
-        assert ours == pytest.approx(BLEU.compute_bleu(sums[2:6], sums[6:], *sums[:2]).score)
-    assert list(lengths.length_bins(np.full(9, 7))) == ["7"]
+    (ours,) = plots.scores_by_length(base, METRICS["bleu"], bins)
+    for mask, score in zip(bins.values(), ours, strict=True):
+        sums = base.sentences["bleu"][0, mask].sum(axis=0).tolist()
+        assert score == pytest.approx(BLEU.compute_bleu(sums[2:6], sums[6:], *sums[:2]).score)
+    assert list(plots.length_bins(np.full(9, 7))) == ["7"]
 
 
-def test_a_png_keeps_flat_colours_exactly(workdir):
+def test_a_png_keeps_its_flat_colours(workdir):
     def draw(figure):
         axes = figure.subplots()
         axes.imshow(np.random.default_rng(0).random((20, 20, 3)), extent=(0, 1, 0, 1))
         axes.axvspan(1, 3, color="#ececec")
 
-    (path,) = figures.save_plot(figures.Plot("p", "", (3, 2), draw), workdir, ("png",))
+    path, _ = figures.save_plot(figures.Plot("p", "", (3, 2), draw), workdir)
     commonest = sorted(Image.open(path).convert("RGB").getcolors(), reverse=True)[:2]
-    assert {colour for _, colour in commonest} == {(255, 255, 255), (236, 236, 236)}
+    colours = np.array(sorted(colour for _, colour in commonest))
+    assert colours == pytest.approx(np.array([[236] * 3, [255] * 3]), abs=2)
 
 
 @pytest.mark.slow
@@ -124,7 +128,7 @@ def test_every_file_is_the_same_each_time_and_names_stay_text(capsys):
     stored = set(study.results.rglob("*"))
 
     def rebuilt():
-        output.rebuild(None, "dev", 0.5)
+        rebuild(None, "dev", 0.5)
         made = [path for path in {*study.results.rglob("*")} - stored if path.is_file()]
         files = {path.relative_to(study.results).as_posix(): path.read_bytes() for path in made}
         for path in made:
@@ -148,8 +152,9 @@ def test_a_report_is_drawn_again_only_if_its_records_or_margin_have_changed():
 
     def written(margin=0.5):
         tables = outputs.write_tables(plan.study, margin=margin)
-        outputs.write_report(tables, unless_current=True)
-        return tables.report.stat().st_ino, tables.report.stat().st_mtime_ns
+        outputs.write_report(tables, report_section, unless_current=True)
+        status = outputs.report_path(plan.study).stat()
+        return status.st_ino, status.st_mtime_ns
 
     empty = written()
     assert written() == empty
@@ -168,7 +173,7 @@ def test_what_the_study_no_longer_supports_is_removed():
     for path in left:
         path.parent.mkdir()
         path.touch()
-    output.rebuild(None, "dev", 0.5)
+    rebuild(None, "dev", 0.5)
     assert not any(path.exists() for path in left)
 
 
@@ -176,14 +181,14 @@ def test_test_scores_are_shown_only_on_request(capsys):
     plan = planned("positions", overrides=["data.test=true"], seeds=1, study="s")
     plan.save()
     secret = f"{add_lifelike(plan, plan.jobs[0], 30, sentences=9).metrics['test_bleu']:.2f}"
-    output.rebuild("s", "dev", 0.5)
+    rebuild("s", "dev", 0.5)
     texts = [path.read_text() for path in plan.study.results.glob("*.*")]
     assert not any(secret in text for text in (*texts, capsys.readouterr().out))
-    output.rebuild("s", "test", 0.5)
+    rebuild("s", "test", 0.5)
     assert secret in capsys.readouterr().out
     assert secret in (plan.study.results / "report-test.html").read_text()
     with pytest.raises(UserError, match='unknown split "tset"; did you mean "test"'):
-        output.rebuild("s", "tset", 0.5)
+        rebuild("s", "tset", 0.5)
 
 
 def test_a_study_that_holds_only_a_search_shows_that(capsys):
@@ -195,7 +200,7 @@ def test_a_study_that_holds_only_a_search_shows_that(capsys):
     plan.study.save_search(Search(name="s", method="random", version="", axes=axes, **goal))
     runs = [plan.jobs[0].id]
     plan.study.save_trial(Trial(search="s", key="k", number=0, point=point, drawn=point, runs=runs))
-    output.rebuild(None, "dev", 0.5)
+    rebuild(None, "dev", 0.5)
     for text in (capsys.readouterr().out, outputs.report_path(plan.study).read_text()):
         assert "The best trials" in text
         assert "Table 3 of" not in text
@@ -215,13 +220,13 @@ def test_table_1_is_rebuilt_without_a_study_and_goes_into_each_report(capsys):
             Timing(layer=layer, series="n", n=64, d=16, cost=None) for layer in (*LAYERS, "scores")
         ],
     )
-    measurements.save(table1.folder_of(None), found)
-    path = table1.folder_of(None) / "table1.md"
-    output.rebuild(None, "dev", 0.5)
+    measurements.save(folder_of(None), found)
+    path = folder_of(None) / "table1.md"
+    rebuild(None, "dev", 0.5)
     assert all("O(n²·d)" in text for text in (path.read_text(), capsys.readouterr().out))
     plan = planned("positions")
     plan.save()
-    output.rebuild("toy", "dev", 0.5)
+    rebuild("toy", "dev", 0.5)
     page = outputs.report_path(plan.study).read_text()
     assert "O(n²·d)" in page
     assert page.count("<img") == len(list(path.parent.glob("plots/*.png"))) > 0

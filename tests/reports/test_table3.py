@@ -13,15 +13,15 @@ from ablations import UserError, load_results, table3
 from ablations.cli import output
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
-from ablations.reports import lookup, render
-from ablations.reports.comparison import comparison, sides
+from ablations.metrics import METRICS, Metric
+from ablations.reports import writers
+from ablations.reports.comparison import comparison, find_pair
 from ablations.reports.findings import findings
-from ablations.reports.pivots import pivots
 from ablations.reports.results import tabulate
-from ablations.reports.table3 import build_table
-from ablations.reports.table3 import tests_table as differences_table
-from ablations.reports.terminal import to_terminal
-from ablations.store.files import write
+from ablations.reports.table3 import differences_table, pivots
+from ablations.reports.table3 import table3 as table3_of
+from ablations.reports.writers import to_terminal
+from ablations.store.files import write_json
 from ablations.store.records import Trial
 from ablations.sweeps import requests
 
@@ -37,6 +37,10 @@ def heads(workdir):
 
 def fill(plan, jobs):
     return [add_record(plan, job, ACCURACY.get(job.variant, 0.5)) for job in jobs]
+
+
+def build_table(study, **options):
+    return table3_of(tabulate(study, **options))
 
 
 def rows():
@@ -66,7 +70,7 @@ def test_what_is_missing_is_empty_and_marked(heads):
     fill(heads, heads.jobs[:2] + heads.jobs[5:7])
     heads.jobs[2].fail("diverged", "the training loss is nan", 25)
     csv = pd.read_csv(
-        io.StringIO(render.to_csv(build_table(heads.study).frame)), dtype=str, na_filter=False
+        io.StringIO(writers.to_csv(build_table(heads.study).frame)), dtype=str, na_filter=False
     )
     one, four = (csv.set_index("variant").loc[name] for name in ("heads=1", "heads=4"))
     assert (one.seeds, one.verdict, one.note) == ("2", "unclear", "1 missing")
@@ -75,8 +79,8 @@ def test_what_is_missing_is_empty_and_marked(heads):
 
 
 def blank_warnings(study):
-    """Those of Table 3, the differences, the findings and `compare`."""
-    results, pair = tabulate(study), sides(*lookup.find(["base", "heads=16"], None), "dev")
+    """Return the warnings of blanks under Table 3, the differences, the findings and `compare`."""
+    results, pair = tabulate(study), find_pair("base", "heads=16", None, "dev")
     tables = build_table(study), differences_table(results), findings(results)
     tables += (comparison(*pair, "dev", 0.5),)
     return [warning for table in tables for warning in table.warnings if "Blank" in warning]
@@ -143,7 +147,7 @@ def test_every_format_says_synthetic_and_keeps_names_as_text(workdir, capsys):
     plan.save()
     fill(plan, plan.jobs)
     table = build_table(plan.study)
-    csv, markdown, latex = (path.read_text() for path in render.save(table, workdir, "table3"))
+    csv, markdown, latex = (path.read_text() for path in writers.save(table, workdir, "table3"))
     console().print(to_terminal(table))
     terminal = capsys.readouterr().out
     assert all("synthetic" in text for text in (csv, markdown, latex, terminal))
@@ -171,9 +175,10 @@ def test_the_table_has_the_papers_shape(workdir):
         {name: text for name, text in zip(settings, row[1:], strict=False) if text}
         for row in table.rows
     ]
-    assert list(filled[0]) == settings
+    assert [*filled[0], "other changes"] == settings
     assert filled[1] == {"h": "1", "d_k": "128", "d_v": "128"}
-    assert filled[-1] == {"warmup": "7"}
+    assert filled[-1] == {"other changes": "warmup=7"}
+    assert " warmup=150" in table.notes[0]
     assert table.frame["train.warmup"].tolist()[-2:] == [150, 7]
     assert table.frame.paper_bleu.count() == 20
 
@@ -186,10 +191,10 @@ def printed(study, capsys):
 
 
 def settings_shown(lines):
-    """For each row of the first grid, the words that end where a setting's heading ends."""
+    """Return the words of each row of the first grid that end where a setting's heading ends."""
     rule = next(index for index, line in enumerate(lines) if line.startswith("─"))
     header = lines[rule - 1].partition(" n ")[0]
-    ends = {word.end(): word[0] for word in re.finditer(r"\S+", header)}
+    ends = {word.end(): word[0] for word in list(re.finditer(r"\S+", header))[1:]}
     return [
         {ends[word.end()]: word[0] for word in re.finditer(r"\S+", line) if word.end() in ends}
         for line in lines[rule + 1 : lines.index("", rule)]
@@ -218,10 +223,10 @@ def test_the_papers_whole_table_keeps_its_columns_in_the_terminal(workdir, capsy
     shown, frame = settings_shown(lines), table3("paper")
     assert list(shown[0]) == ["N", "d_model", "d_ff", "h", "d_k", "d_v", "P_drop", "ε_ls", "steps"]
     big = {"d_model": "1024", "d_ff": "4096", "h": "16", "P_drop": "0.3", "steps": "300000"}
-    assert shown[19] == big
-    assert any(line.startswith("(E)  positions=learned") for line in lines)
-    (below,) = (line for line in lines if line.startswith("heads=1 "))
-    assert f"[{frame.delta_low[1]:+.2f},{frame.delta_high[1]:+.2f}]" in below
+    assert big in shown
+    assert lines[lines.index("(E):") + 1].startswith("positions=learned ")
+    _, below = (line for line in lines if line.startswith("heads=1 "))
+    assert f"[{frame.delta_low[1]:+.2f}, {frame.delta_high[1]:+.2f}]" in below
 
 
 def test_settings_too_many_for_the_terminal_are_named(workdir, capsys):
@@ -269,7 +274,7 @@ def test_survivors_win_no_verdict_and_every_gap_is_marked(workdir, side, kind, b
     table = build_table(plan.study)
     assert table.frame.loc[1, ["verdict", "note"]].tolist() == [verdict, note]
     assert (table.frame.to_settle[1] == "training that does not diverge") == (verdict == "unclear")
-    assert any("d_k=4" in mark and note in mark for mark in table.narrow.warnings)
+    assert any("d_k=4" in mark and note in mark for mark in table.for_terminal.warnings)
 
 
 def test_perplexity_has_an_interval_and_a_p_value_too(heads):
@@ -277,6 +282,38 @@ def test_perplexity_has_an_interval_and_a_p_value_too(heads):
     row = rows().loc["heads=1"]
     assert 0 < row.delta_ppl_low < row.delta_ppl < row.delta_ppl_high
     assert row.ppl_p < row.ppl_p_adj < 0.05
+
+
+def test_a_further_metric_needs_only_its_definition(heads, monkeypatch):
+    errors = Metric(
+        name="errors",
+        label="Err",
+        long_name="error rate",
+        arrays=("wrong", "tokens"),
+        measure=None,  # the records are made up
+        score=lambda sums: sums[..., 0] / sums[..., 1],
+        higher_is_better=False,
+        margin=0.01,
+    )
+    for record in fill(heads, heads.jobs):
+        arrays = heads.study.sentences(record.id)
+        del arrays["format"]
+        wrong = 20 - arrays["dev_bleu"][:, 2]
+        record.metrics["dev_errors"] = wrong.mean() / 20
+        heads.study.save_record(record, arrays | {"dev_wrong": wrong})
+    before = rows()
+    monkeypatch.setitem(METRICS, errors.name, errors)
+    after = rows()
+    pd.testing.assert_frame_equal(after[before.columns], before)
+    one = after.loc["heads=1"]
+    assert one.delta_errors == pytest.approx(one.errors - after.errors["base"])
+    assert one.delta_errors_low < 0.1 < one.delta_errors_high
+    assert after.errors_verdict[["heads=1", "heads=16"]].tolist() == ["worse", "better"]
+    table = differences_table(tabulate(heads.study))
+    assert table.cells["Err verdict"][1] == "worse"
+    assert "±0.01 error rate" in table.notes[0]
+    compared = comparison(*find_pair("base", "heads=1", None, "dev"), "dev", 0.5)
+    assert compared.frame.set_index("metric").delta["errors"] == one.delta_errors
 
 
 def test_holm_stays_within_the_rows_own_sweep(workdir):
@@ -290,7 +327,7 @@ def test_the_margin_can_be_set_and_same_comes_first(heads):
     table = build_table(heads.study, margin=12)
     assert table.frame.p_adj[1] < 0.05
     assert (table.frame.verdict[1], table.frame.margin[1]) == ("same", 12)
-    assert "±12 BLEU" in render.to_markdown(table)
+    assert "±12 BLEU" in writers.to_markdown(table)
     with pytest.raises(UserError, match="margin"):
         build_table(heads.study, margin=float("nan"))
 
@@ -317,7 +354,7 @@ def test_a_dev_set_can_be_too_small_for_any_number_of_seeds(heads):
         heads.study.save_record(record, {k: v for k, v in arrays.items() if k != "format"})
     row = rows().loc["heads=1"]
     assert (row.verdict, row.to_settle) == ("unclear", "dev set too small")
-    assert "| unclear | data |" in render.to_markdown(build_table(heads.study))
+    assert "| unclear | data |" in writers.to_markdown(build_table(heads.study))
 
 
 @pytest.mark.parametrize(
@@ -330,7 +367,7 @@ def test_a_row_that_was_best_well_before_the_end_is_overfitted(heads, perplexiti
     ]
     for job in heads.jobs[::5]:
         add_record(heads, job, curve=curve)
-    base = tabulate(heads.study).lines[0]
+    base = tabulate(heads.study).rows()[0]
     assert (base["overfitted"], base["note"]) == (overfitted, "overfitted" if overfitted else None)
 
 
@@ -348,7 +385,7 @@ def test_runs_that_only_a_search_wanted_stay_out(heads):
     searched[1].fail("pruned", "behind the others", 5)
     ids = [job.id for job in (*searched, heads.jobs[1])]
     trial = Trial(search="s", key="k", number=0, point={}, runs=ids)
-    write(heads.study.results / "trials/s/k.json", trial)
+    write_json(heads.study.results / "trials/s/k.json", trial)
     assert rows().seeds.tolist() == [4, 3, 3, 3, 3]
 
 
@@ -366,7 +403,7 @@ def test_scores_on_an_earlier_test_set_do_not_count(workdir):
     data = job.config.data.model_copy(update={"test": "sha256:0123456789abcdef"})
     add_lifelike(plan, job, 30, sentences=20, config=job.config.model_copy(update={"data": data}))
     assert tabulate(plan.study).frame.seeds.tolist() == [3, 3]
-    row = tabulate(plan.study, "test").lines[1]
+    row = tabulate(plan.study, "test").rows()[1]
     assert (row["seeds"], row["note"]) == (2, "1 not scored on this set")
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from studies import add_record, planned
 
+from ablations.api import conclude
 from ablations.cli import output
-from ablations.conclusion import conclude
 from ablations.store.records import Study
 from ablations.tracking import summary
 
@@ -42,7 +42,7 @@ def finished(*sweeps):
 
 
 def log_in(server, monkeypatch):
-    """Gives the saved views, by their ids."""
+    """Log in to the server, and return the views that get saved there, by their ids."""
     pytest.importorskip("wandb_workspaces")
     views = {}
 
@@ -62,7 +62,7 @@ def log_in(server, monkeypatch):
 
 
 def keys_in(spec):
-    """Every config and metric key in a saved view, as `config:a.b` or `metric:a`."""
+    """Return every config and metric key in a saved view, as `config:a.b` or `metric:a`."""
     section = json.loads(spec)["section"]
     (runs,) = section["runSets"]
     keys = [each["key"] for each in runs["filters"]["filters"]] + runs["grouping"]

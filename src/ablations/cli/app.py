@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ablations.cli import data, runs
-from ablations.cli.commands import complexity, results
+from ablations.cli import data, results, runs
 from ablations.errors import RunFailed, UserError
 
 app = typer.Typer(
@@ -18,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, results, complexity, data):
+for commands in (runs, results, data):
     app.add_typer(commands.app)
 
 

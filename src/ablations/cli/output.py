@@ -3,33 +3,42 @@
 import json
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import rich.table
 from rich.console import Console
+from rich.text import Text
 
-from ablations.errors import UserError, suggest
-from ablations.store.evaluations import SPLITS, Evaluations
-from ablations.store.records import RESULTS, Study
+from ablations.metrics import BLEU
+from ablations.store.records import Study
 from ablations.tracking import offline
 
 # The functions import the reports: a run can start half a second sooner without pandas and scipy.
 if TYPE_CHECKING:
     from ablations.reports.outputs import Tables
-    from ablations.reports.table import Table
+    from ablations.reports.writers import Table
 
 _TABLE_WIDTH = 100
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Never narrower than a table, as a cut-off number is a wrong number."""
+    """Return a console that is never narrower than a table: a cut-off number is a wrong number."""
     width = max(shutil.get_terminal_size().columns, _TABLE_WIDTH)
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 def show_json(content: Any) -> None:
     print(json.dumps(content, indent=1))
+
+
+def print_tables(tables: Iterable["Table"], *, stderr: bool = False, notes: bool = True) -> None:
+    from ablations.reports.writers import to_terminal
+
+    for table in tables:
+        console(stderr=stderr).print(to_terminal(table, notes=notes), "")
 
 
 def show_table(study: Study, *, searches: bool = False, stderr: bool = False) -> None:
@@ -40,49 +49,66 @@ def show_table(study: Study, *, searches: bool = False, stderr: bool = False) ->
     from ablations.reports.outputs import write_tables
 
     tables = write_tables(study, searches=searches)
-    if study.grids() or len(tables.results.scored) > 1 or tables.results.scored[0].runs:
-        _print([tables.table3], stderr=stderr, notes=searches)
-    _print([*tables.searches.values()], stderr=stderr)
+    base, *others = tables.results.variants
+    if study.grids() or others or base.runs:
+        print_tables([tables.table3], stderr=stderr, notes=searches)
+    print_tables(tables.searches.values(), stderr=stderr)
 
 
-def show_all(study: Study, split: str, margin: float | None = None) -> None:
+def show_all(study: Study, split: str, margin: float = BLEU.margin) -> None:
     """Write the study's tables, plots and report, and print the tables."""
-    from ablations.reports import judging, outputs
+    from ablations.complexity.tabulate import report_section
+    from ablations.reports.outputs import write_report, write_tables
 
-    tables = outputs.write_tables(study, split, judging.BLEU_MARGIN if margin is None else margin)
-    outputs.write_report(tables)
-    _show(tables, tests=True)
+    tables = write_tables(study, split, margin)
+    write_report(tables, report_section)
+    _print_study(tables, differences=True)
     _say_where(tables)
 
 
 def show_table1(folder: Path, most: int | None = None) -> None:
     """Write Table 1, the tables behind it and its plots, and print the first `most` tables."""
-    from ablations.reports import outputs
+    from ablations.complexity.tabulate import write_table1
 
-    if section := outputs.write_table1(folder):
-        _print(section.tables[:most])
+    if section := write_table1(folder):
+        print_tables(section.tables[:most])
         print(f"Written to {folder}/: table1*.{{csv,md,tex}}, plots/\n", file=sys.stderr)
 
 
-def rebuild(name: str | None, split: str, margin: float) -> None:
-    from ablations.reports import judging, table1
+def show_sentences(sentences: Sequence[dict[str, Any]], translations_path: str) -> None:
+    """Print the sentences on which two variants differ most."""
+    from ablations.reports.writers import printable
 
-    judging.check_margin(margin)
-    measured = [folder for folder in table1.folders() if name in (None, folder.name)]
-    alone = [folder for folder in measured if split == "dev" and not Study(folder.name).exists()]
-    for folder in alone:
-        show_table1(folder, most=1)
-    if alone and (name or not any(RESULTS.glob("*/study.json"))):
+    show = partial(console().print, width=_TABLE_WIDTH)
+    if not sentences:
+        show("No sentence differs in BLEU.")
         return
-    for study in _scored_on(Study.existing(name), split):
-        show_all(study, split, margin)
+    show("Where they differ most, in sentence BLEU averaged over seeds:", style="bold")
+    for sentence in sentences:
+        grid = rich.table.Table.grid(padding=(0, 2))
+        grid.add_column(style="dim", width=12)
+        grid.add_column(overflow="fold")
+        scores = f"A {sentence['a_bleu']:.1f}, B {sentence['b_bleu']:.1f}"
+        grid.add_row(f"line {sentence['line']}", Text(scores, "bold"))
+        labels = {"source": "source", "reference": "reference"}
+        labels |= {side: f"{side.upper()}, seed {sentence[f'{side}_seed']}" for side in "ab"}
+        for key, label in labels.items():
+            if sentence[key] is not None:
+                grid.add_row(label, Text(printable(sentence[key])))
+        show("", grid, sep="\n")
+    if any(None in sentence.values() for sentence in sentences):
+        show(
+            f"\nSome text is missing: results/ holds none. Translations are in {translations_path} "
+            "on the machine that made them, and sources need the corpus too.",
+            style="yellow",
+        )
 
 
 def conclude(study: Study, sweeps: Sequence[str], *, stderr: bool = False) -> None:
-    """What follows the last run of a sweep command."""
-    from ablations import conclusion
+    """Write, print and log the results after the last run of a sweep command."""
+    from ablations import api
 
-    tables, logged = conclusion.conclude(study, sweeps, lambda each: _show(each, stderr=stderr))
+    tables, logged = api.conclude(study, sweeps, show=partial(_print_study, stderr=stderr))
     _say_where(tables)
     for name, address in logged.links().items():
         print(f"{name}: {address}", file=sys.stderr)
@@ -94,45 +120,23 @@ def mention_offline_runs(study: Study) -> None:
         print(advice, file=sys.stderr)
 
 
-def _scored_on(studies: list[Study], split: str) -> list[Study]:
-    evaluated = {study.name: Evaluations.names(study.results) for study in studies}
-    if split == "test":
-        studies = [
-            s for s in studies if any("test_bleu" in r.metrics for r in s.records().values())
-        ]
-        if not studies:
-            raise UserError(
-                "no run has test scores; repeat the sweep with data.test=true to add them"
-            )
-    elif split != "dev":
-        studies = [study for study in studies if split in evaluated[study.name]]
-        if not studies:
-            known = {*SPLITS, *(name for names in evaluated.values() for name in names)}
-            raise UserError(f'unknown split "{split}"; {suggest(split, known)}')
-    return studies
-
-
-def _show(tables: "Tables", *, tests: bool = False, stderr: bool = False) -> None:
+def _print_study(tables: "Tables", *, differences: bool = False, stderr: bool = False) -> None:
+    """Print those of a study's tables that have something to say."""
     shown = [] if tables.only_searches else [tables.table3]
-    if tables.results.frame["verdict"].notna().any():
-        shown += [tables.tests] * tests + [*tables.pivots.values()]
+    if any(row["verdict"] for row in tables.results.rows()):
+        if differences:
+            shown.append(tables.differences)
+        shown += tables.pivots.values()
         if (tables.findings.frame["finding"] != "not run").any():
             shown.append(tables.findings)
-    _print([*shown, *tables.searches.values()], stderr=stderr)
-
-
-def _print(tables: Sequence["Table"], *, stderr: bool = False, notes: bool = True) -> None:
-    from ablations.reports.terminal import to_terminal
-
-    for table in tables:
-        console(stderr=stderr).print(to_terminal(table, notes=notes), "")
+    print_tables([*shown, *tables.searches.values()], stderr=stderr)
 
 
 def _say_where(tables: "Tables") -> None:
-    from ablations.reports.render import for_split
+    from ablations.reports.outputs import for_split, report_path
 
-    folder, split = tables.results.study.results, tables.results.split
+    study, split = tables.results.study, tables.results.split
     stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
-    files = f"{tables.report.name}, {{{stems}}}.{{csv,md,tex}}, {for_split('plots', split)}/"
-    files += "".join(f", {stem}.*" for stem in tables.searches)
-    print(f"Written to {folder}/: {files}\n", file=sys.stderr)
+    files = [report_path(study, split).name, f"{{{stems}}}.{{csv,md,tex}}"]
+    files += [f"{for_split('plots', split)}/", *(f"{stem}.*" for stem in tables.searches)]
+    print(f"Written to {study.results}/: {', '.join(files)}\n", file=sys.stderr)

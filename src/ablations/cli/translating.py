@@ -12,10 +12,8 @@ from ablations.config.paths import READING_KEYS
 from ablations.config.text import decode_lines
 from ablations.data.held_out import encode_lines
 from ablations.errors import UserError, suggest
-from ablations.reports import lookup
-from ablations.reports.figures import save_plot
-from ablations.reports.plots import attention
-from ablations.reports.variants import gather
+from ablations.reports.figures import attention_plots, save_plot
+from ablations.reports.variants import find, gather, one_of
 from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.files import write_text
 from ablations.store.jobs import file_name_of
@@ -30,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def translate(name: str, study: str | None, accelerator: str, maps_folder: Path | None) -> None:
     """`maps_folder` is where attention maps go, if they are wanted."""
-    (found,) = lookup.find([name], study)
+    (found,) = find([name], study)
     device = choose_device(accelerator)
     module = finished.load_module(found.study, found.record).to(device)
     subwords = module.subwords
@@ -50,14 +48,15 @@ def translate(name: str, study: str | None, accelerator: str, maps_folder: Path 
     sys.stdout.flush()
     if maps_folder is None:
         return
-    run = f"{found.row.name} seed={found.record.config.seed}, on {found.record.config.data.label()}"
+    config = found.record.config
+    run = f"{found.variant.name} seed={config.seed}, on {config.data.label()}"
     for index in filled:
         if (attended := finished.maps_of(module, lines[index], translations[index])) is None:
             log.warning(
                 "line %d is over %d pieces, and gets no map", index + 1, finished.MOST_MAPPED_PIECES
             )
             continue
-        for plot in attention.plots(*attended, run):
+        for plot in attention_plots(*attended, run):
             stem = f"{found.record.id}-{index + 1}-{plot.name}"
             path, _ = save_plot(plot._replace(name=stem), maps_folder)
             print(f"Written to {path.with_suffix('')}.{{png,pdf}}", file=sys.stderr)
@@ -101,12 +100,12 @@ def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Chan
 def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, list[Record]]:
     """The runs of the variants named, or of every row of the table."""
     if variants:
-        found = lookup.find(variants, study_name)
+        found = find(variants, study_name)
         studies = [*{each.study.name: each.study for each in found}.values()]
-        records = [record for each in found for record in each.row.runs.records]
+        records = [record for each in found for record in each.variant.records]
     else:
-        studies = [lookup.one_of(Study.existing(study_name))]
-        records = [record for row in gather(studies[0]).rows for record in row.runs.records]
+        studies = [one_of(Study.existing(study_name))]
+        records = [record for row in gather(studies[0]) for record in row.records]
     if len(studies) > 1:
         raise UserError(f"choose one study with --study: {', '.join(s.name for s in studies)}")
     if not records:

@@ -3,100 +3,90 @@
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from ablations.reports import cells
+from ablations.reports import formatting
 from ablations.reports.results import Results
 
 _MOST_KEYS = 8
-_LEAST_FILLED = 0.75
-"""A grid may have holes, where two points are the same variant."""
+_LEAST_FILLED = 0.75  # a grid may have holes, where two points are the same variant
 
 Level = tuple[Any, ...]
 
 
 class Factor(NamedTuple):
-    keys: tuple[str, ...]
-    """Several, if they change together."""
+    keys: tuple[str, ...]  # several, if they change together
     levels: list[Level]
 
     @property
     def name(self) -> str:
-        return ", ".join(map(cells.short_key, self.keys))
+        return ", ".join(map(formatting.short_key, self.keys))
 
     def labels(self) -> list[str]:
-        return [", ".join(map(cells.setting, level)) for level in self.levels]
+        return [", ".join(map(formatting.setting, level)) for level in self.levels]
 
 
-class Cross(NamedTuple):
-    """A sweep as a grid of two factors."""
+class Crossing(NamedTuple):
+    """A sweep laid out as a grid of two factors."""
 
     down: Factor
     across: Factor
-    rows: list[list[int | None]]
-    """The row of Table 3 at each point."""
-    fixed: dict[str, Any]
-    """What every point changes alike."""
+    rows: list[list[int | None]]  # the row of Table 3 at each point
+    fixed: dict[str, Any]  # what every point changes alike
+
+    def share_filled(self) -> float:
+        points = [row is not None for line in self.rows for row in line]
+        return sum(points) / len(points) if sum(points) >= 4 else 0.0
 
 
-def single(results: Results, rows: list[int]) -> tuple[Factor, list[int]] | None:
-    """If these rows change one key: its values with base's among them, and the row of each."""
-    if len(keys := tuple(results.varied(rows))) != 1:
+def single_factor(results: Results, rows: list[int]) -> tuple[Factor, list[int]] | None:
+    """Return the one key that these rows change, if so, and the row at each level, base's too."""
+    if len(keys := tuple(results.varied_keys(rows))) != 1:
         return None
-    at = {_level(results, row, keys): row for row in (0, *rows)}
-    factor = _factor(keys, list(at))
-    return factor, [at[level] for level in factor.levels]
+    row_at = {(_settings(results, row)[keys[0]],): row for row in (0, *rows)}
+    factor = _factor(keys, list(row_at))
+    return factor, [row_at[level] for level in factor.levels]
 
 
-def cross(results: Results, rows: list[int]) -> Cross | None:
-    varied = results.varied(rows)
-    values = {key: [_level(results, row, (key,)) for row in rows] for key in varied}
-    keys = [key for key in varied if len(set(values[key])) > 1]
-    fixed = {key: values[key][0][0] for key in varied if key not in keys}
+def crossing(results: Results, rows: list[int]) -> Crossing | None:
+    """Return the fullest grid of two factors that these rows form, if they form one."""
+    settings = {row: _settings(results, row) for row in (0, *rows)}
+    varied = results.varied_keys(rows)
+    keys = [key for key in varied if len({settings[row][key] for row in rows}) > 1]
+    fixed = {key: settings[rows[0]][key] for key in varied if key not in keys}
     if len(keys) > _MOST_KEYS:
         return None
-    found = [
-        _crossed(results, rows, tuple(key for key in keys if key not in across), across, fixed)
-        for size in range(1, len(keys) // 2 + 1)
-        for across in combinations(keys, size)
-    ]
-    best = max(found, key=lambda c: (_filled(c), -len(c.across.levels)), default=None)
-    return best if best and _filled(best) >= _LEAST_FILLED else None
+
+    def cross(across_keys: tuple[str, ...]) -> Crossing:
+        down_keys = tuple(key for key in keys if key not in across_keys)
+
+        def point(row: int) -> tuple[Level, ...]:
+            return tuple(tuple(settings[row][k] for k in axis) for axis in (down_keys, across_keys))
+
+        row_at = {point(row): row for row in rows}
+        down = _factor(down_keys, [first for first, _ in row_at])
+        across = _factor(across_keys, [second for _, second in row_at])
+        if not fixed:  # base is a point too, if it lies on the grid
+            row_at.setdefault(point(0), 0)
+        grid = [[row_at.get((first, second)) for second in across.levels] for first in down.levels]
+        return Crossing(down, across, grid, fixed)
+
+    sizes = range(1, len(keys) // 2 + 1)
+    grids = [cross(across_keys) for size in sizes for across_keys in combinations(keys, size)]
+    best = max(grids, key=lambda g: (g.share_filled(), -len(g.across.levels)), default=None)
+    return best if best and best.share_filled() >= _LEAST_FILLED else None
 
 
-def _crossed(
-    results: Results,
-    rows: list[int],
-    down_keys: tuple[str, ...],
-    across_keys: tuple[str, ...],
-    fixed: dict[str, Any],
-) -> Cross:
-    def point(row: int) -> tuple[Level, Level]:
-        return _level(results, row, down_keys), _level(results, row, across_keys)
-
-    at = {point(row): row for row in rows}
-    down = _factor(down_keys, [first for first, _ in at])
-    across = _factor(across_keys, [second for _, second in at])
-    if not fixed:  # base is a point too, if it lies on the grid
-        at.setdefault(point(0), 0)
-    grid = [[at.get((first, second)) for second in across.levels] for first in down.levels]
-    return Cross(down, across, grid, fixed)
-
-
-def _filled(cross: Cross) -> float:
-    points = [row is not None for line in cross.rows for row in line]
-    return sum(points) / len(points) if sum(points) >= 4 else 0.0
-
-
-def _level(results: Results, row: int, keys: tuple[str, ...]) -> Level:
-    flat = results.scored[row].row.config.flat()
-    return tuple(flat[key] if not isinstance(flat[key], list) else str(flat[key]) for key in keys)
+def _settings(results: Results, row: int) -> dict[str, Any]:
+    """Return a row's settings, with lists as text so that every value can be hashed."""
+    settings = results.variants[row].config.flat()
+    return {key: str(v) if isinstance(v, list) else v for key, v in settings.items()}
 
 
 def _factor(keys: tuple[str, ...], levels: list[Level]) -> Factor:
-    """Numbers rise, with null (no limit) last; words keep their order."""
+    """Sort the levels so that numbers rise, null (no limit) is last, and words keep their order."""
 
-    def rank(level: Level) -> list[float]:
-        return [
-            float("inf") if v is None else v if isinstance(v, int | float) else 0 for v in level
-        ]
+    def rank(value: Any) -> float:
+        if value is None:
+            return float("inf")
+        return value if isinstance(value, int | float) else 0
 
-    return Factor(keys, sorted(dict.fromkeys(levels), key=rank))
+    return Factor(keys, sorted(dict.fromkeys(levels), key=lambda level: list(map(rank, level))))

@@ -1,9 +1,12 @@
-"""What all plots share: one style, and files that are the same each time. pyplot is never used."""
+"""What all plots share: one style, files that are the same each time, and their labels.
 
-import io
+matplotlib is imported only when a plot is drawn, so that printing a table does not wait for it.
+"""
+
 import math
+import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,15 +18,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+# The first six are Okabe and Ito's, which colour-blind readers can tell apart.
 COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
     *("#56b4e9", "#6a3d9a", "#8c564b", "#999933", "#17406b"),
 )
-"""Starts with Okabe and Ito's, which colour-blind readers can tell apart."""
 MARKERS = "osD^vPX<>h"
 INK, GREY = "#222222", "#8a8a8a"
 
-_DPI, _PALETTE = 130, 96
+_DPI = 130
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -46,41 +49,41 @@ _STYLE: dict[Any, Any] = {
 
 
 class Plot(NamedTuple):
-    name: str
-    """The stem of its files."""
+    """A plot that is not drawn yet."""
+
+    name: str  # the stem of its files
     caption: str
-    size: tuple[float, float]
-    """Width and height in inches."""
+    size: tuple[float, float]  # width and height in inches
     draw: Callable[["Figure"], None]
 
 
-def save_plot(plot: Plot, folder: Path, formats: tuple[str, ...] = ("png", "pdf")) -> list[Path]:
-    """Draws it, and writes `<name>.png` for screens and `<name>.pdf` for papers."""
-    # Not at the top: the table after a round of seeds must not wait for matplotlib.
+def save_plot(plot: Plot, folder: Path) -> list[Path]:
+    """Draw the plot, and write `<name>.png` for screens and `<name>.pdf` for papers."""
     import matplotlib.style
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
     from matplotlib.rcsetup import cycler
+    from PIL import Image
 
     style = _STYLE | {"axes.prop_cycle": cycler(color=COLOURS)}
-    paths = [folder / f"{plot.name}.{suffix}" for suffix in formats]
+    png, pdf = folder / f"{plot.name}.png", folder / f"{plot.name}.pdf"
     with matplotlib.style.context(style, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # users' text, in any script
         figure = Figure(figsize=plot.size, dpi=_DPI, layout="constrained")
         plot.draw(figure)
-        for path in paths:
-            with atomic_write(path, durable=False) as file:
-                file.write(_png(figure) if path.suffix == ".png" else _pdf(figure))
-            figure.set_layout_engine(None)  # laying out is half the work, and it is done
-    return paths
-
-
-def literal(text: str) -> str:
-    """Users' text as a label: `$` would start a formula, and a leading `_` hide a legend entry."""
-    return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+        figure.set_layout_engine(None)  # laying out is half the work, and it is done
+        with atomic_write(pdf, durable=False) as file:
+            figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+    # A palette makes the file a third of the size, and results get committed.
+    image = Image.frombytes("RGBA", size, pixels).convert("RGB")
+    with atomic_write(png, durable=False) as file:
+        image.quantize(method=Image.Quantize.FASTOCTREE).save(file, "png")
+    return [png, pdf]
 
 
 def panels(figure: "Figure", count: int, columns: int, **shared: Any) -> list["Axes"]:
-    """`count` axes, in rows of `columns`."""
+    """Add `count` axes to the figure, in rows of `columns`."""
     columns = min(columns, count)
     axes = list(figure.subplots(math.ceil(count / columns), columns, squeeze=False, **shared).flat)
     for unused in axes[count:]:
@@ -88,39 +91,82 @@ def panels(figure: "Figure", count: int, columns: int, **shared: Any) -> list["A
     return axes[:count]
 
 
-def _png(figure: "Figure") -> bytes:
-    """With a palette, which makes it a third of the size: results get committed."""
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-    from PIL import Image
-
-    rgba, size = FigureCanvasAgg(figure).print_to_buffer()
-    pixels = np.frombuffer(rgba, "<u4") & 0xFFFFFF
-    colours, counts = np.unique(pixels, return_counts=True)
-    palette, nearest = _palette(colours[:, None] >> np.array([0, 8, 16]) & 255, counts)
-    entry = np.zeros(2**24, np.uint8)
-    entry[colours] = nearest
-    image, buffer = Image.frombytes("P", size, entry[pixels].tobytes()), io.BytesIO()
-    image.putpalette(palette)
-    image.save(buffer, "png")
-    return buffer.getvalue()
+def literal(text: str) -> str:
+    """Escape a user's text: `$` would start a formula, and a leading `_` hide a legend entry."""
+    return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def _palette(colours: np.ndarray, counts: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Each next entry is the colour that is worst off, so areas of one colour keep it exactly.
+def shorten(text: str, letters: int = 34) -> str:
+    """Return a user's text as a label of at most this many letters."""
+    return literal(text if len(text) <= letters else f"{text[: letters - 1]}…")
 
-    Pillow's own methods tint a light grid and its bands. Also gives each colour's entry.
+
+def set_title(figure: "Figure", title: str) -> None:
+    figure.suptitle(literal(textwrap.fill(title, int(figure.get_figwidth() * 12))))
+
+
+def log_ticks(low: float, high: float) -> tuple[list[float], list[str]]:
+    """Return a few round values and their labels. matplotlib's own log ticks are many, and slow."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    steps = (1, 1.5, 2, 3, 5, 7) if high < 8 * low else (1, 2, 5) if high < 200 * low else (1,)
+    ticks = [s * 10.0**power for power in powers for s in steps if low <= s * 10.0**power <= high]
+    ticks = ticks[:: 1 + len(ticks) // 8]
+    return ticks, [f"{tick:,g}" for tick in ticks]
+
+
+_ATTENTION_TITLES = {
+    "encoder": "Encoder self-attention",
+    "decoder": "Decoder self-attention",
+    "cross": "Encoder-decoder attention",
+}
+_HEADS_A_ROW = 8
+_INCHES_A_PIECE, _LARGEST_PANEL = 0.115, 3.5
+
+
+def attention_plots(
+    maps: Mapping[str, Sequence[np.ndarray]], source: Sequence[str], target: Sequence[str], run: str
+) -> list[Plot]:
+    """Return a plot of each kind of attention in one sentence, from (heads, queries, keys) a layer.
+
+    The decoder's row t is the step that predicts piece t, and has read the pieces before it.
     """
-    palette, nearest = list[int](), np.zeros(len(colours), np.uint8)
-    errors = np.full(len(colours), 3 * 256**2)
-    for entry in range(min(_PALETTE, len(colours))):
-        chosen = colours[(errors * np.sqrt(counts)).argmax()]
-        distances = ((colours - chosen) ** 2).sum(axis=1)
-        nearest[distances < errors], errors = entry, np.minimum(errors, distances)
-        palette += chosen.tolist()
-    return palette, nearest
+    read = ["<s>", *target[:-1]]
+    pieces = {"encoder": (source, source), "decoder": (target, read), "cross": (target, source)}
+    return [
+        _attention_plot(kind, maps[kind], *pieces[kind], run) for kind in pieces if maps.get(kind)
+    ]
 
 
-def _pdf(figure: "Figure") -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="pdf", metadata={"CreationDate": None})
-    return buffer.getvalue()
+def _attention_plot(
+    kind: str, layers: Sequence[np.ndarray], queries: Sequence[str], keys: Sequence[str], run: str
+) -> Plot:
+    title, heads = _ATTENTION_TITLES[kind], len(layers[0])
+    columns = min(heads, _HEADS_A_ROW)
+    rows_a_layer = math.ceil(heads / columns)
+    rows = len(layers) * rows_a_layer
+    piece = min(_INCHES_A_PIECE, _LARGEST_PANEL / max(len(queries), len(keys)))
+    width, height = max(piece * len(keys), 1.0), max(piece * len(queries), 1.0)
+
+    def draw(figure: "Figure") -> None:
+        grid = figure.subplots(rows, columns, squeeze=False)
+        for axes in grid.flat:
+            axes.set(xticks=[], yticks=[], frame_on=False)
+        for layer, weights in enumerate(layers):
+            for head, axes in enumerate(grid[layer * rows_a_layer :].flat[:heads]):
+                image = axes.imshow(weights[head], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+                axes.set_frame_on(True)
+                axes.spines[:].set(visible=True, color=GREY, linewidth=0.5)
+                axes.grid(visible=False)
+                axes.tick_params(length=0)
+                axes.set_title(f"layer {layer + 1}, head {head + 1}", size=7.5, pad=3)
+        size = min(7, 62 * piece)
+        for axes in grid[:, 0]:
+            axes.set_yticks(range(len(queries)), [*map(literal, queries)], size=size)
+        for axes in grid[-1]:
+            axes.set_xticks(range(len(keys)), [*map(literal, keys)], size=size, rotation=90)
+        figure.colorbar(image, ax=grid, shrink=min(1, 2 / rows), aspect=30, pad=0.01)
+        figure.suptitle(f"{title}\n{shorten(run, 70)}")
+
+    caption = f"{title} by head. A row's weights over the columns sum to 1."
+    size = max(columns * (width + 0.1) + 1.6, 4.5), rows * (height + 0.3) + 1.4
+    return Plot(kind, caption, size, draw)

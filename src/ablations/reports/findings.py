@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ablations.reports import cells
-from ablations.reports.cells import Line
+from ablations.metrics import BLEU, PERPLEXITY
+from ablations.reports.formatting import Row, fill, short_key
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
-from ablations.reports.table import Table, cell
+from ablations.reports.writers import Table
 
 NOT_RUN, NOT_COMPARABLE = "not run", "not comparable"
 _ROWS_FOR_A_CORRELATION = 4
@@ -23,8 +23,8 @@ _OPPOSITE = {"better": "worse", "worse": "better"}
 class Conclusion(NamedTuple):
     group: str
     text: str
+    # The verdict in BLEU that supports it, for each of the paper's rows by its key and value.
     expected: dict[tuple[str, Any], str]
-    """For each of the paper's rows, as its key and value, the verdict in BLEU that supports it."""
     expected_ppl: str | None = None
 
 
@@ -62,136 +62,133 @@ CONCLUSIONS = (
 )
 
 
-class _Evidence(NamedTuple):
-    line: Line
-    varied: list[str]
-    papers: tuple[str, Any] | None
-    """The key and value of the paper's row that it stands for, if that changes one factor."""
-
-
 def findings(results: Results) -> Table:
-    evidence = _evidence(results)
-    found = [_finding(conclusion, evidence, results.margin) for conclusion in CONCLUSIONS]
-    lines = [each.line for each in evidence]
-    (bleu, bleu_rows), (ppl, ppl_rows) = (_rank_correlation(lines, m) for m in ("bleu", "ppl"))
+    rows = _evidence(results)
+    bleu, bleu_rows = _rank_correlation(rows, BLEU.name)
+    ppl, ppl_rows = _rank_correlation(rows, PERPLEXITY.name)
     frame = pd.DataFrame(
-        {"number": number, "group": conclusion.group, "conclusion": conclusion.text}
-        | {"finding": finding, "evidence": words}
-        | {"rank_correlation": bleu, "rank_rows": bleu_rows, "ppl_rank_correlation": ppl}
-        | {"study": results.study.name, "data": results.data}
-        for number, (conclusion, (finding, words)) in enumerate(
-            zip(CONCLUSIONS, found, strict=True), 1
-        )
+        [
+            (number, conclusion.group, conclusion.text, *_finding(conclusion, rows))
+            for number, conclusion in enumerate(CONCLUSIONS, 1)
+        ],
+        columns=["number", "group", "conclusion", "finding", "evidence"],
     )
-    rows = [
-        [f"{number}. ({conclusion.group})", conclusion.text, *each]
-        for number, (conclusion, each) in enumerate(zip(CONCLUSIONS, found, strict=True), 1)
-    ]
+    cells = frame[["conclusion", "finding", "evidence"]]
+    cells = cells.rename(columns={"conclusion": "the paper's conclusion"})
+    cells.insert(0, "", [f"{n}. ({each.group})" for n, each in enumerate(CONCLUSIONS, 1)])
+    frame = frame.assign(rank_correlation=bleu, rank_rows=bleu_rows, ppl_rank_correlation=ppl)
+    frame = frame.assign(study=results.study.name, data=results.data)
+
     correlations = [
-        cell("{:+.2f} in BLEU over {} rows", bleu, bleu_rows),
-        cell("{:+.2f} in perplexity over {} rows", ppl, ppl_rows),
+        fill("{:+.2f} in BLEU over {} rows", bleu, bleu_rows),
+        fill("{:+.2f} in perplexity over {} rows", ppl, ppl_rows),
     ]
-    correlation = "Rank correlation (Spearman) of our differences and the paper's: " + (
-        ", ".join(filter(None, correlations))
-        or f"none; it needs {_ROWS_FOR_A_CORRELATION} of the paper's rows that differ"
-    )
+    found = ", ".join(filter(None, correlations))
+    found = found or f"none; it needs {_ROWS_FOR_A_CORRELATION} of the paper's rows that differ"
+    correlation = f"Rank correlation (Spearman) of our differences and the paper's: {found}."
     rule = (
         "Holds: a verdict supports the conclusion and none opposes it. Reversed: the other way "
         "round. A finding is about this study's model, data and training length, not the paper's."
     )
-    header = ["", "the paper's conclusion", "finding", "evidence"]
-    title = f'Findings of "{results.study.name}": {results.where}'
-    table = Table(title, header, rows, frame, [f"{correlation}.", rule], header)
-    warnings = results.bleu_warnings([each.line for each in evidence if each.papers])
-    table = replace(table, warnings=warnings, groups=[row[0] for row in rows])
-    tried = [row for row in rows if row[2] != NOT_RUN]
-    others = ", ".join(row[0].partition(".")[0] for row in rows if row[2] == NOT_RUN)
-    notes = [f"Conclusions not run: {others}. " * bool(others) + f"{correlation}."]
-    return replace(table, narrow=replace(table, rows=tried, notes=notes, warnings=[]))
+    table = Table(
+        f'Findings of "{results.study.name}": {results.set_description}',
+        frame,
+        cells,
+        text_columns=list(cells.columns),
+        groups=list(cells[""]),
+        warnings=results.warnings([row for row in rows if row["paper_change"]]),
+        notes=[correlation, rule],
+    )
+    was_run = frame["finding"] != NOT_RUN
+    if not_run := ", ".join(map(str, frame["number"][~was_run])):
+        correlation = f"Conclusions not run: {not_run}. {correlation}"
+    short = replace(table, cells=cells[was_run], groups=(), warnings=[], notes=[correlation])
+    return replace(table, for_terminal=short)
 
 
-def _evidence(results: Results) -> list[_Evidence]:
-    """Each variant once. If two sweeps list it, the paper's own comes first."""
-    base, evidence = results.scored[0].row.config, {}
-    for index, (scored, line) in enumerate(zip(results.scored, results.lines, strict=True)):
-        if index and scored.row.config not in evidence:
-            paper = paper_row(base, scored.row.config)
+def _evidence(results: Results) -> list[Row]:
+    """Return each variant's row once, from the paper's own sweep if two sweeps list it.
+
+    A row also gets its `changes`, and as `paper_change` the key and value of the paper's row that
+    it stands for, if that row changes one factor.
+    """
+    base, rows = results.variants[0].config, {}
+    for variant, row in zip(results.variants[1:], results.rows(BLEU)[1:], strict=True):
+        if variant.config not in rows:
+            paper = paper_row(base, variant.config)
             changes = paper.changes if paper else {}
             # The paper's d_k and d_v follow the first change; only big changes more than that.
-            single = changes and list(changes)[1:] in ([], ["model.d_k", "model.d_v"])
-            papers = next(iter(changes.items())) if single else None
-            evidence[scored.row.config] = _Evidence(line, results.varied([index]), papers)
-    return list(evidence.values())
+            is_single = changes and list(changes)[1:] in ([], ["model.d_k", "model.d_v"])
+            change = next(iter(changes.items())) if is_single else None
+            rows[variant.config] = row | {"changes": variant.changes, "paper_change": change}
+    return list(rows.values())
 
 
-def _finding(conclusion: Conclusion, evidence: list[_Evidence], margin: float) -> tuple[str, str]:
-    """The finding, and the evidence for it in words."""
-    listed = [
-        (each.line, conclusion.expected[each.papers])
-        for each in evidence
-        if each.papers is not None and each.papers in conclusion.expected
-    ]
-    judged = [(line, expected) for line, expected in listed if line["verdict"]]
-    words = "; ".join(_in_words(line, bool(conclusion.expected_ppl)) for line, _ in listed)
+def _finding(conclusion: Conclusion, evidence: list[Row]) -> tuple[str, str]:
+    """Return the finding, and the evidence for it in words."""
+    rows = [row for row in evidence if row["paper_change"] in conclusion.expected]
+    if not rows:
+        return _without_evidence(conclusion, evidence)
+    words = "; ".join(_describe(row, with_ppl=bool(conclusion.expected_ppl)) for row in rows)
     # A row that diverged says something about its factor, though no verdict can say what.
-    undecided = any(
-        "diverged" in (line["note"] or "") and line["verdict"] in (None, "unclear")
-        for line, _ in listed
-    )
-    if undecided:
+    if any("diverged" in (r["note"] or "") and r["verdict"] in (None, "unclear") for r in rows):
         return "unclear", words
-    if judged:
-        agreements = [_agrees(line, expected, margin) for line, expected in judged]
-        if len(conclusion.expected) > 1:
-            count = f"{agreements.count(True)} of {len(conclusion.expected)} rows"
-            words = f"Supported by {count}. {words}"
-        parts = [_combined(agreements)]
-        if wanted := conclusion.expected_ppl:
-            ppl_lines = [line | {"verdict": line["ppl_verdict"]} for line, _ in judged]
-            parts.append(_combined([_agrees(line, wanted, margin) for line in ppl_lines]))
-        if "reversed" in parts:
-            return "reversed", words
-        return "holds" if set(parts) == {"holds"} else "unclear", words
-    if listed:
+    if not (judged := [row for row in rows if row["verdict"]]):
         return NOT_RUN, words
+    support = [_supports(r, r["verdict"], conclusion.expected[r["paper_change"]]) for r in judged]
+    if len(conclusion.expected) > 1:
+        words = f"Supported by {support.count(True)} of {len(conclusion.expected)} rows. {words}"
+    parts = {_combine(support)}
+    if expected := conclusion.expected_ppl:
+        parts.add(_combine([_supports(row, row["ppl_verdict"], expected) for row in judged]))
+    if "reversed" in parts:
+        return "reversed", words
+    return "holds" if parts == {"holds"} else "unclear", words
+
+
+def _without_evidence(conclusion: Conclusion, evidence: list[Row]) -> tuple[str, str]:
     keys = list(dict.fromkeys(key for key, _ in conclusion.expected))
     unlike = [
-        each.line["variant"]
-        for each in evidence
-        if len(each.varied) == 1 and each.varied[0] in keys
-        if each.line["seeds"] and each.line["paper_bleu"] is None
+        row["variant"]
+        for row in evidence
+        if len(row["changes"]) == 1 and row["changes"].keys() <= set(keys)
+        if row["seeds"] and row["paper"] is None
     ]
     if unlike:
         return NOT_COMPARABLE, f"{', '.join(unlike)}: not the paper's values or ratios"
-    return NOT_RUN, f"sweep {', '.join(map(cells.short_key, keys))} to find out"
+    return NOT_RUN, f"sweep {', '.join(map(short_key, keys))} to find out"
 
 
-def _agrees(line: Line, expected: str, margin: float) -> bool | None:
-    """None if the row says neither."""
-    if line["verdict"] == expected:
+def _supports(row: Row, verdict: str | None, expected: str) -> bool | None:
+    """Return whether the verdict supports the expected one or opposes it, or None for neither."""
+    if verdict == expected:
         return True
     if expected != "same":
-        return False if line["verdict"] == _OPPOSITE[expected] else None
+        return False if verdict == _OPPOSITE[expected] else None
     # A real difference may still be a small one, which "about equal" allows.
-    differs = line["verdict"] in _OPPOSITE
-    return False if differs and max(line["delta_low"], -line["delta_high"]) > margin else None
+    if verdict in _OPPOSITE and max(row["delta_low"], -row["delta_high"]) > row["margin"]:
+        return False
+    return None
 
 
-def _combined(agreements: list[bool | None]) -> str:
-    said = set(agreements) - {None}
+def _combine(support: list[bool | None]) -> str:
+    said = set(support) - {None}
     return "holds" if said == {True} else "reversed" if said == {False} else "unclear"
 
 
-def _in_words(line: Line, with_ppl: bool) -> str:
-    words = cell("{:+.2f} BLEU, {}", line["delta_bleu"], line["verdict"]) or "not measured"
+def _describe(row: Row, *, with_ppl: bool) -> str:
+    words = fill("{:+.2f} BLEU, {}", row["delta"], row["verdict"]) or "not measured"
     if with_ppl:
-        words += cell(", and {:+.2f} PPL, {}", line["delta_ppl"], line["ppl_verdict"])
-    return f"{line['variant']}: {words}{cell(' ({})', line['note'])}"
+        words += fill(", and {:+.2f} PPL, {}", row["delta_ppl"], row["ppl_verdict"])
+    return f"{row['variant']}: {words}{fill(' ({})', row['note'])}"
 
 
-def _rank_correlation(lines: list[Line], metric: str) -> tuple[float | None, int]:
-    """The paper's scores rank as its differences do, and keep their ties exact."""
-    pairs = [(line[f"delta_{metric}"], line[f"paper_{metric}"]) for line in lines]
+def _rank_correlation(rows: list[Row], metric: str) -> tuple[float | None, int]:
+    """Return Spearman's correlation with the paper, and the number of rows that it is over.
+
+    The paper's scores rank as its differences do, and keep their ties exact.
+    """
+    pairs = [(row[f"delta_{metric}"], row[f"paper_{metric}"]) for row in rows]
     ranks = pd.DataFrame([pair for pair in pairs if None not in pair]).rank()
     if len(ranks) < _ROWS_FOR_A_CORRELATION or ranks.nunique().min() < 2:
         return None, len(ranks)

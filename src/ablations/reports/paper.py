@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ablations.config.identity import differences
 from ablations.config.schema import Config
 
+DECIMALS = {"ppl": 2, "bleu": 1}  # as the paper prints its scores
 _BASE = Config().resolved().flat()
 _BY_RATIO = ("model.layers", "model.d_model", "model.d_ff", "model.d_k", "model.d_v", "train.steps")
 _BY_VALUE = ("model.heads", "model.dropout", "train.label_smoothing", "model.positions")
@@ -51,7 +52,7 @@ ROWS = [
 
 
 def paper_row(base: Config, variant: Config) -> PaperRow | None:
-    """The row that stands to the paper's base as `variant` stands to `base`, if there is one."""
+    """Return the row that stands to the paper's base as `variant` stands to `base`, if any."""
     base, variant = base.resolved(), variant.resolved()
     if differences(base, variant).keys() - {*_BY_RATIO, *_BY_VALUE}:
         return None

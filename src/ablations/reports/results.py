@@ -1,30 +1,27 @@
-"""The numbers behind every table and plot: a row a variant, from records alone."""
+"""The DataFrame behind every table and plot of a study: one row for each variant."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ablations.config.identity import format_value, varied_keys
-from ablations.reports.blanks import blank_cells, blank_warnings
-from ablations.reports.cells import Line
-from ablations.reports.judging import (
-    BLEU_MARGIN,
-    SEEDS_FOR_A_VERDICT,
-    SMALL_SET,
-    Judgement,
-    check_margin,
-    judge,
-)
+from ablations.config.identity import format_value
+from ablations.errors import UserError
+from ablations.metrics import BLEU, METRICS, Metric, is_blank
+from ablations.reports.formatting import Row, rows_of
 from ablations.reports.paper import paper_row
-from ablations.reports.scored import Scored, score_rows
-from ablations.reports.variants import Gathered, gather
-from ablations.store.records import Base, Study
+from ablations.reports.variants import Variant, gather, read_records, with_scores
+from ablations.stats import verdicts
+from ablations.stats.intervals import Sample
+from ablations.store.records import Base, Record, Study
 
-SETTINGS = {
+# These settings always have a column. Any other that varies gets one under its dotted key.
+_SETTINGS = {
     **{name: f"model.{name}" for name in ("layers", "d_model", "d_ff", "heads", "d_k", "d_v")},
     "dropout": "model.dropout",
     "label_smoothing": "train.label_smoothing",
@@ -32,8 +29,7 @@ SETTINGS = {
     "window": "model.window",
     "steps": "train.steps",
 }
-"""Those that always have a column. Any other that varies gets one under its dotted key."""
-
+# Scripts rely on this order. The columns of a further metric come after these.
 _COLUMNS = """
     group variant layers d_model d_ff heads d_k d_v dropout label_smoothing positions window steps
     seeds params ppl bleu bleu_sd delta_bleu delta_low delta_high p p_adj verdict delta_ppl
@@ -42,61 +38,152 @@ _COLUMNS = """
     ppl_to_settle device_seconds tokens_per_s peak_memory_mb best_step overfitted
     blank_share delta_bleu_no_blanks
 """
-_TEXT = "group variant positions verdict ppl_verdict sweep study data note to_settle ppl_to_settle"
-_WHOLE = """
-    layers d_model d_ff heads d_k d_v window steps seeds params seeds_needed ppl_seeds_needed
-    best_step
-"""
-_JUDGED = {
-    "bleu": "delta_bleu delta_low delta_high p p_adj verdict seeds_needed to_settle",
-    "ppl": "delta_ppl delta_ppl_low delta_ppl_high ppl_p ppl_p_adj ppl_verdict ppl_seeds_needed "
-    "ppl_to_settle",
-}
+_TEXT_COLUMNS = "group variant positions sweep study data note"
+_INTEGER_COLUMNS = "layers d_model d_ff heads d_k d_v window steps seeds params best_step"
+_BLANK_SHARE_TO_WARN_OF = 0.01
+
+
+def columns_of(metric: Metric) -> dict[str, str]:
+    """Return the CSV column of each thing that is known about a metric, by its general name."""
+    name = metric.name
+    columns = {"score": name, "score_sd": f"{name}_sd", "delta": f"delta_{name}"}
+    for general in verdicts.COLUMNS[1:]:
+        if name == BLEU.name:  # scripts know its columns without its name
+            columns[general] = general
+        elif general.startswith("delta"):
+            columns[general] = general.replace("delta", f"delta_{name}")
+        else:
+            columns[general] = f"{name}_{general}"
+    return columns
 
 
 @dataclass(frozen=True)
 class Results:
+    """A study's scores on one set of sentences."""
+
     study: Study
+    base: Base
     split: str
-    margin: float
-    gathered: Gathered
-    scored: list[Scored]
-    """Base first."""
-    frame: pd.DataFrame
-    """What `table3.csv` holds, in the order of `scored`."""
+    metrics: Sequence[Metric]  # the first is the one that Table 3 and the plots lead with
+    records: Sequence[Record]  # all that are not stale, those of searches too
+    stale: int
+    variants: Sequence[Variant]  # base comes first
+    frame: pd.DataFrame  # what table3.csv holds, in the order of `variants`
+
+    @property
+    def metric(self) -> Metric:
+        return self.metrics[0]
 
     @property
     def data(self) -> str:
-        return self.gathered.base.config.data.label()
+        return self.base.config.data.label()
 
     @property
-    def where(self) -> str:
-        return describe_set(self.gathered.base, self.split)
+    def set_description(self) -> str:
+        return describe_set(self.base, self.split)
+
+    def rows(self, metric: Metric | None = None) -> list[Row]:
+        """Return the frame's rows, with one metric's columns under their general names.
+
+        Those are `score`, `score_sd`, `paper` and the columns of a verdict. By default, they are
+        the first metric's.
+        """
+        metric = metric or self.metric
+        columns = columns_of(metric) | {"paper": f"paper_{metric.name}"}
+        return [
+            row | {general: row.get(name) for general, name in columns.items()}
+            for row in self._rows
+        ]
 
     @cached_property
-    def lines(self) -> list[dict[str, Any]]:
-        """The frame's rows, with None for what is missing."""
-        frame = self.frame.astype(object).where(self.frame.notna(), None)
-        return [dict(zip(frame.columns, row, strict=True)) for row in frame.to_numpy()]
+    def _rows(self) -> list[Row]:
+        return rows_of(self.frame)
 
     def sweeps(self) -> dict[str, list[int]]:
-        """The rows of each sweep, without base. Those of no sweep are under the empty name."""
-        return _by_sweep(self.scored)
+        """Return each sweep's rows, without base. Rows of no sweep are under the empty name."""
+        return _rows_by_sweep(self.variants)
 
-    def varied(self, rows: list[int] | None = None) -> list[str]:
-        """The keys that these rows, or any, change; not those that only follow."""
-        scored = self.scored if rows is None else [self.scored[index] for index in rows]
-        return _varied(self.gathered.base, scored)
+    def varied_keys(self, rows: Iterable[int] | None = None) -> list[str]:
+        """Return the keys that these rows, or any, change. Keys that only follow are left out."""
+        variants = self.variants if rows is None else [self.variants[row] for row in rows]
+        return _varied_keys(self.base, variants)
 
     def data_warnings(self) -> list[str]:
-        if self.gathered.base.synthetic:
+        if self.base.synthetic:
             return ["The data is synthetic: these scores say nothing about real translation."]
         return []
 
-    def bleu_warnings(self, shown: list[Line]) -> list[str]:
-        """For a table that sets these rows' BLEU against base's."""
-        blanks = blank_warnings([self.lines[0], *shown]) if shown else []
+    def warnings(self, shown: Sequence[Row]) -> list[str]:
+        """Return the warnings for a table that sets these rows' scores against base's."""
+        blanks = blank_warnings([self._rows[0], *shown]) if shown else []
         return [*self.data_warnings(), *blanks]
+
+
+def tabulate(study: Study, split: str = "dev", margin: float = BLEU.margin) -> Results:
+    """Score and judge every variant of the study. `margin` is BLEU's."""
+    metrics, base = metrics_with(margin), study.base()
+    records, stale = read_records(study)
+    variants = with_scores(study, gather(study, records), split)
+
+    frame = pd.DataFrame([_summary(variant, variants[0]) for variant in variants])
+    frame = frame.assign(study=study.name, margin=margin)
+    families = [{row: variants[row] for row in rows} for rows in _rows_by_sweep(variants).values()]
+    types: dict[str, str] = dict.fromkeys(_COLUMNS.split(), "float64")
+    types |= dict.fromkeys(_INTEGER_COLUMNS.split(), "Int64") | {"overfitted": "boolean"}
+    text = _TEXT_COLUMNS.split()
+    for metric in metrics:
+        columns = columns_of(metric)
+        if judged := [judge(variants[0], family, metric, split) for family in families]:
+            frame = frame.join(pd.concat(judged).rename(columns=columns))
+        types |= dict.fromkeys(columns.values(), "float64") | {columns["seeds_needed"]: "Int64"}
+        text += [columns["verdict"], columns["to_settle"]]
+    frame = frame.reindex(columns=list(types)).infer_objects()
+    frame = frame.astype({name: kind for name, kind in types.items() if name not in text})
+
+    for key in _varied_keys(base, variants):
+        if key not in _SETTINGS.values():
+            frame[key] = _setting_column([variant.config.flat()[key] for variant in variants])
+    return Results(study, base, split, metrics, records, stale, variants, frame)
+
+
+def check_margin(margin: float) -> None:
+    if not (math.isfinite(margin) and margin >= 0):
+        raise UserError(f"the margin cannot be {margin}; give BLEU points, such as {BLEU.margin}")
+
+
+def metrics_with(margin: float) -> list[Metric]:
+    """Return every metric, with the user's margin in place of BLEU's own."""
+    check_margin(margin)
+    return list((METRICS | {BLEU.name: replace(BLEU, margin=margin)}).values())
+
+
+def judge(base: Variant, family: Mapping[int, Variant], metric: Metric, split: str) -> pd.DataFrame:
+    """Return each variant's difference from base and its verdict, or an empty row for neither."""
+
+    def sample(variant: Variant) -> Sample:
+        return Sample(*metric.linearise(variant.sentences), variant.has_diverged())
+
+    samples = {
+        row: sample(variant)
+        for row, variant in family.items()
+        if variant.can_be_compared(base)
+        if variant.has_same_pieces(base) or not metric.teacher_forced
+    }
+    if not samples:
+        return pd.DataFrame(index=list(family), columns=verdicts.COLUMNS)
+    paired = {row for row in samples if base.has_same_weights(family[row])}
+    unit = base.scores[metric.name].mean() if metric.margin_is_relative else 1
+    judged = verdicts.judge(
+        sample(base),
+        {row: samples.get(row) for row in family},
+        margin=metric.margin * unit,
+        higher_is_better=metric.higher_is_better,
+        paired=paired,
+        identical=paired if metric.teacher_forced else (),
+    )
+    too_small = f"{'dev' if split == 'dev' else 'test'} {verdicts.SET_TOO_SMALL}"
+    judged.loc[judged["to_settle"] == verdicts.SET_TOO_SMALL, "to_settle"] = too_small
+    return judged
 
 
 def describe_set(base: Base, split: str) -> str:
@@ -105,75 +192,82 @@ def describe_set(base: Base, split: str) -> str:
     return f'the set "{split}", after training on {base.config.data.label()}'
 
 
-def tabulate(study: Study, split: str = "dev", margin: float = BLEU_MARGIN) -> Results:
-    check_margin(margin)
-    gathered = gather(study)
-    scored = score_rows(study, gathered.rows, split, gathered.base)
-    extra = [key for key in _varied(gathered.base, scored) if key not in SETTINGS.values()]
-    common = {"study": study.name, "margin": margin}
-    cells = [_cells(each, scored[0], extra) | common for each in scored]
-    for family in _by_sweep(scored).values():
-        for metric in _JUDGED:
-            judgements = judge(scored[0], [scored[index] for index in family], metric, margin)
-            for index, judgement in zip(family, judgements, strict=True):
-                cells[index] |= judged_cells(judgement, metric, split)
-    frame = pd.DataFrame(cells, columns=_COLUMNS.split())
-    frame = frame.astype({name: "float64" for name in frame if name not in _TEXT.split()})
-    frame = frame.astype(dict.fromkeys(_WHOLE.split(), "Int64") | {"overfitted": "boolean"})
-    for key in extra:
-        frame[key] = _column([each[key] for each in cells])
-    return Results(study, split, margin, gathered, scored, frame)
+def blank_warnings(rows: Sequence[Row]) -> list[str]:
+    """Warn of blank translations, which can decide a difference. The first row is the reference."""
+    worst = max(rows, key=lambda row: row["blank_share"] or 0)
+    if (worst["blank_share"] or 0) < _BLANK_SHARE_TO_WARN_OF:
+        return []
+    shown = [worst] if worst is rows[0] or rows[0]["blank_share"] is None else [rows[0], worst]
+    shares = ", and up to ".join(f"{row['blank_share']:.1%} in {row['variant']}" for row in shown)
+    return [
+        f"Blank translations: {shares}. Table 3's CSV has each row's share, and its difference "
+        "without them; decode.min_length=1 forbids them."
+    ]
 
 
-def judged_cells(judgement: Judgement | None, metric: str, split: str) -> dict[str, Any]:
-    names = _JUDGED[metric].split()
-    if judgement is None:
-        return dict.fromkeys(names)
-    found, *rest, words = judgement
-    if words == SMALL_SET:
-        words = f"{'dev' if split == 'dev' else 'test'} {words}"
-    return dict(
-        zip(names, (found.delta, found.low, found.high, found.p, *rest, words), strict=True)
-    )
+def _summary(variant: Variant, base: Variant) -> Row:
+    """Return a variant's row of the frame, but for its verdicts."""
+    settings, runs = variant.config.flat(), variant.runs
+    notes = variant.caveats(base)
+    if variant is not base and len(runs) >= verdicts.MIN_SEEDS:  # its verdict rests on base's seeds
+        notes += [f"{missing} in base" for missing in base.missing_seeds()]
+    row: Row = {
+        "group": variant.group,
+        "sweep": variant.sweep or None,
+        "variant": variant.name,
+        "data": variant.config.data.label(),
+        "seeds": len(runs),
+        "note": ", ".join(notes) or None,
+        **{name: settings[key] for name, key in _SETTINGS.items()},
+    }
+    if paper := paper_row(base.config, variant.config):
+        row |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
+    if not runs:
+        return row
+    for name, scores in variant.scores.items():
+        with np.errstate(over="ignore", invalid="ignore"):
+            row |= {name: scores.mean(), f"{name}_sd": scores.std(ddof=1) if runs[1:] else None}
+    for name in ("train_seconds", "tokens_per_s", "peak_memory_mb"):
+        row[name] = np.mean([run.metrics.get(name, np.nan) for run in runs])
+    return row | {
+        "params": runs[0].metrics["params"],
+        "device_seconds": np.mean([run.device_seconds for run in runs]),
+        "best_step": variant.best_step(),
+        "overfitted": variant.is_overfitted(),
+        "blank_share": is_blank(variant.sentences).mean(),
+        "delta_bleu_no_blanks": _delta_without_blanks(variant, base),
+    }
 
 
-def _by_sweep(scored: list[Scored]) -> dict[str, list[int]]:
+def _delta_without_blanks(variant: Variant, base: Variant) -> float | None:
+    """Return the difference in BLEU on the sentences that no run of either side left blank."""
+    if variant is base or not variant.can_be_compared(base):
+        return None
+    blank = np.vstack([is_blank(base.sentences), is_blank(variant.sentences)])
+    kept = np.flatnonzero(~blank.any(axis=0))
+    if not kept.size:
+        return None
+    before, after = (BLEU.score_subset(side.sentences, kept).mean() for side in (base, variant))
+    return after - before
+
+
+def _rows_by_sweep(variants: Sequence[Variant]) -> dict[str, list[int]]:
     rows = defaultdict(list)
-    for index, each in enumerate(scored[1:], 1):
-        rows[each.row.sweep].append(index)
+    for row, variant in enumerate(variants[1:], 1):
+        rows[variant.sweep].append(row)
     return dict(rows)
 
 
-def _varied(base: Base, scored: list[Scored]) -> list[str]:
-    return varied_keys(base.config, (each.row.config for each in scored))
+def _varied_keys(base: Base, variants: Sequence[Variant]) -> list[str]:
+    changed = {key for variant in variants for key in variant.changes}
+    return [key for key in base.config.flat() if key in changed]
 
 
-def _column(values: list[Any]) -> Any:
-    """A setting keeps its type, so that a whole number is not written as 8.0."""
+def _setting_column(values: list[Any]) -> Any:
+    """Keep a setting's type, so that a whole number is not written as 8.0."""
     kinds = {type(value) for value in values if value is not None}
-    if len(kinds) == 1 and kinds <= {bool, int, float}:
-        return pd.array(values) if kinds != {float} else np.array(values, dtype=float)
+    if kinds == {float}:
+        return np.array(values, dtype=float)
+    if kinds in ({bool}, {int}):
+        return pd.array(values)
     return [None if value is None else format_value(value) for value in values]
-
-
-def _cells(scored: Scored, base: Scored, extra: list[str]) -> dict[str, Any]:
-    row, flat = scored.row, scored.row.config.flat()
-    cells: dict[str, Any] = {"group": row.group, "variant": row.name, "sweep": row.sweep or None}
-    cells |= {name: flat[key] for name, key in SETTINGS.items()} | {key: flat[key] for key in extra}
-    notes = scored.caveats(base)
-    if scored is not base and len(scored.runs) >= SEEDS_FOR_A_VERDICT:  # its verdict rests on base
-        notes += [f"{gap} in base" for gap in base.gaps()]
-    cells |= {"seeds": len(scored.runs), "note": ", ".join(notes) or None}
-    cells |= {"data": row.config.data.label()} | blank_cells(scored, base)
-    if paper := paper_row(base.row.config, row.config):
-        cells |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
-    if metrics := [run.record.metrics for run in scored.runs]:
-        cells |= {name: scored.scores(name).mean() for name in ("ppl", "bleu", "chrf")}
-        cells |= {"params": metrics[0]["params"], "device_seconds": scored.device_seconds().mean()}
-        for name in ("train_seconds", "tokens_per_s", "peak_memory_mb"):
-            cells[name] = np.mean([each.get(name, np.nan) for each in metrics])
-        cells |= {"best_step": scored.best_step(), "overfitted": scored.is_overfitted()}
-    if len(metrics) > 1:
-        with np.errstate(over="ignore", invalid="ignore"):
-            cells |= {f"{name}_sd": scored.scores(name).std(ddof=1) for name in ("ppl", "bleu")}
-    return cells

@@ -8,7 +8,9 @@ from typing import Any
 import pandas as pd
 
 from ablations.config.identity import format_value, variant_of
-from ablations.reports.table import Table, cell
+from ablations.metrics import METRICS
+from ablations.reports.formatting import Row, fill
+from ablations.reports.writers import Table
 from ablations.store.records import Failure, Record, Search, Study
 from ablations.store.trials import TrialResult, distributions, score_of, trial_result, trials_of
 
@@ -17,7 +19,7 @@ _TOP_SHARE = 0.25
 
 
 def build(study: Study) -> dict[str, Table]:
-    """By the stems of their files."""
+    """Return the tables of the study's searches, by the stems of their files."""
     if not (searches := study.searches()):
         return {}
     base, tables = study.base(), {}
@@ -44,20 +46,22 @@ def _trials(
     sign, metric = -1 if search.maximize else 1, search.metric
     found = sorted(found, key=lambda each: (each.score is None, sign * (each.score or 0)))
     keys = [key for key, axis in search.axes.items() if len(axis.get("choices", "..")) > 1]
-    columns = ["trial", "state", *search.axes, "seeds", "score", "score_sd", "bleu", "ppl"]
-    frame = pd.DataFrame(
-        [_row(search, each) for each in found], columns=[*columns, "runs", "cause"]
-    )
-    # A repeated point is the same runs, and is listed once among the best.
-    best = list({tuple(each.trial.runs): None for each in found if each.score is not None})[:SHOWN]
-    firsts = {tuple(each.trial.runs): each for each in reversed(found) if each.score is not None}
-    rows = []
-    for each in (firsts[runs] for runs in best):
-        row = _row(search, each)
-        values = [_short(each.trial.point[key]) for key in keys]
-        score = cell("{:.4g}", row["score"]) + cell(" ± {:.2g}", row["score_sd"])
-        scores = [score, cell("{:.2f}", row["bleu"]), cell("{:.2f}", row["ppl"])]
-        rows.append([str(each.trial.number), *values, str(row["seeds"]), *scores])
+    columns = ["trial", "state", *search.axes, "seeds", "score", "score_sd", *METRICS]
+    rows = [_row(search, each) for each in found]
+    frame = pd.DataFrame(rows, columns=[*columns, "runs", "cause"])
+    best: dict[str, list[str]] = {}
+    for each, row in zip(found, rows, strict=True):
+        # A repeated point is the same runs, and is listed once.
+        if each.score is not None and row["runs"] not in best:
+            best[row["runs"]] = [
+                str(each.trial.number),
+                *(_short(each.trial.point[key]) for key in keys),
+                str(row["seeds"]),
+                fill("{:.4g}", row["score"]) + fill(" ± {:.2g}", row["score_sd"]),
+                *(fill("{:.2f}", row[name]) for name in METRICS),
+            ]
+    header = ["trial", *keys, "n", "score", *(each.label for each in METRICS.values())]
+    cells = pd.DataFrame(list(best.values())[:SHOWN], columns=header)
     counts = ", ".join(f"{n} {state}" for state, n in Counter(f.state for f in found).items())
     notes = [
         f"{len(found)} point(s) drawn{counts and ': '}{counts}. The CSV has them all.",
@@ -68,20 +72,19 @@ def _trials(
     if base_runs:
         mean = fmean(score_of(record, metric) for record in base_runs)
         notes.append(f"Base scores {mean:.4g} over {len(base_runs)} seed(s).")
-    header = ["trial", *keys, "n", "score", "BLEU", "PPL"]
     linked = [key for key in keys if any(isinstance(f.trial.point[key], dict) for f in found)]
-    return Table(f"The best trials of {subject}", header, rows, frame, notes, words=linked)
+    return Table(f"The best trials of {subject}", frame, cells, text_columns=linked, notes=notes)
 
 
-def _row(search: Search, each: TrialResult) -> dict[str, Any]:
+def _row(search: Search, each: TrialResult) -> Row:
     trial, records = each.trial, each.records
-    row: dict[str, Any] = {
+    row: Row = {
         key: format_value(v) if isinstance(v, dict | list) else v for key, v in trial.point.items()
     }
     row |= {"trial": trial.number, "state": each.state, "seeds": len(records), "score": each.score}
     row |= {"runs": " ".join(trial.runs), "cause": trial.cause or None, "score_sd": None}
     if each.score is not None:
-        row |= {name: fmean(r.metrics[f"dev_{name}"] for r in records) for name in ("bleu", "ppl")}
+        row |= {name: fmean(r.metrics[f"dev_{name}"] for r in records) for name in METRICS}
         if len(records) > 1:
             row["score_sd"] = stdev(score_of(record, search.metric) for record in records)
     return row
@@ -115,6 +118,6 @@ def _importances(search: Search, found: list[TrialResult], subject: str) -> Tabl
         f"PED-ANOVA over {len(scored)} distinct points: how far the best quarter of them stands "
         "out from the rest on each axis. The shares sum to 100%, and are rough below 30 points."
     )
-    rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
+    cells = frame.assign(importance=[f"{share:.0%}" for share in shares.values()])
     title = f"What mattered in {subject}"
-    return Table(title, list(frame.columns), rows, frame, [note], words=["parameter"])
+    return Table(title, frame, cells, text_columns=["parameter"], notes=[note])

@@ -1,206 +1,233 @@
-"""Table 3 in the paper's shape, and the table of tests that stands behind its verdicts."""
+"""Table 3 in the paper's shape, the tests behind its verdicts, and pivots of two-factor grids."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
+
+import pandas as pd
 
 from ablations.config.identity import differences
-from ablations.errors import UserError, suggest
-from ablations.reports import cells, narrow
-from ablations.reports.cells import Line
-from ablations.reports.judging import BLEU_MARGIN, NO_DIVERGENCE, PPL_MARGIN, SEEDS_FOR_A_VERDICT
-from ablations.reports.narrow import Columns
-from ablations.reports.results import Results, tabulate
-from ablations.reports.scored import mixed_facts
-from ablations.reports.table import Table, cell
-from ablations.store.evaluations import SPLITS
-from ablations.store.records import Study
+from ablations.metrics import Metric
+from ablations.reports import formatting, paper
+from ablations.reports.factors import Crossing, crossing
+from ablations.reports.formatting import MARK, Row, fill
+from ablations.reports.results import Results, columns_of
+from ablations.reports.variants import mixed_provenance
+from ablations.reports.writers import TERMINAL_WIDTH, Table, split_columns
+from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE
 
-_PAPERS_COLUMNS = {
+Columns = dict[str, list[str]]
+
+_PAPERS_SETTINGS = {
     **{"model.layers": "N", "model.d_model": "d_model", "model.d_ff": "d_ff", "model.heads": "h"},
     **{"model.d_k": "d_k", "model.d_v": "d_v", "model.dropout": "P_drop"},
     **{"train.label_smoothing": "ε_ls", "train.steps": "steps"},
 }
-_WRITTEN_ACROSS = ("positions", "window", "layer_types")
-"""Sweeps whose rows, on a page, name their change across the settings, as the paper's (E) does."""
-_WORDS = ("group", "variant", "verdict", "PPL verdict", "note")
+_OTHER = "other changes"
 _MOST_NAMED = 8
-
-_SCORES: dict[str, Callable[[Line], str]] = {
-    "params": cells.params,
-    "cost": lambda line: cells.duration(line["device_seconds"]),
-    "PPL": cells.ppl,
-    "BLEU": cells.bleu,
-    "ΔBLEU [95%]": cells.bleu_difference,
-    "verdict": lambda line: line["verdict"] or "",
-    "needs": cells.needs,
-    "paper PPL": lambda line: cell("{:.2f}", line["paper_ppl"]),
-    "paper BLEU": lambda line: cell("{:.1f}", line["paper_bleu"]),
-}
-_BLEU_TEST: dict[str, Callable[[Line], str]] = {
-    "ΔBLEU [95%]": cells.bleu_difference,
-    "p": lambda line: cells.p_value(line["p"]),
-    "p_adj": lambda line: cells.p_value(line["p_adj"]),
-    "verdict": lambda line: line["verdict"] or "",
-    "needs": cells.needs,
-}
-_PPL_TEST: dict[str, Callable[[Line], str]] = {
-    "PPL": lambda line: cells.ppl(line, spread=True),
-    "ΔPPL [95%]": cells.ppl_difference,
-    "PPL p": lambda line: cells.p_value(line["ppl_p"]),
-    "PPL p_adj": lambda line: cells.p_value(line["ppl_p_adj"]),
-    "PPL verdict": lambda line: line["ppl_verdict"] or "",
-    "PPL needs": lambda line: cells.needs(line, "ppl_"),
-}
-
-
-def check_split(split: str) -> None:
-    if split not in SPLITS:
-        raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
-
-
-def build_table(study: Study, split: str = "dev", margin: float = BLEU_MARGIN) -> Table:
-    return table3(tabulate(study, split, margin))
 
 
 def table3(results: Results) -> Table:
-    lines = results.lines
-    warnings = results.bleu_warnings(lines)
-    title = f'Table 3 of the study "{results.study.name}", on {results.where}'
-    blank = Table(title, [], [], results.frame, _notes(results, lines), _WORDS, warnings=warnings)
-    marked = replace(blank, warnings=[*warnings, *_marks(lines)])
-    scores = {"n": [f"{line['seeds']}{cells.mark(line)}" for line in lines]}
-    scores |= _columns(_SCORES, lines)
-    notes = _columns({"note": lambda line: line["note"] or ""}, lines)
-    settings = _settings(results, results.varied())
-    return replace(
-        _grouped(_explaining_blanks(blank), lines, settings | scores | notes),
-        narrow=_narrow(marked, results, lines, scores),
-        paged=_paged(_explaining_blanks(marked), results, lines, scores),
+    rows, settings, scores = results.rows(), _settings(results), _scores(results)
+    groups = [formatting.group(row) for row in rows]
+    table = Table(
+        f'Table 3 of the study "{results.study.name}", on {results.set_description}',
+        results.frame,
+        _cells({"group": groups} | settings | scores),
+        text_columns=("group", "variant", _OTHER, "verdict"),
+        groups=groups,
+        warnings=[*results.warnings(rows), *_footnotes(results)],
+        notes=_notes(results),
     )
+    varied = {name: column for name, column in settings.items() if any(column[1:])}
+    first_of_group = ["" if group == above else group for above, group in pairwise(["", *groups])]
+    short = replace(table, cells=_cells({"group": first_of_group} | varied | scores))
+    if len(split_columns(short, TERMINAL_WIDTH)) > 1:
+        # Each of several grids must name its rows, and the names say what else a row changes.
+        varied.pop(_OTHER, None)
+        names = {"variant": [row["variant"] for row in rows]}
+        short = _under_headings(table, names | varied | scores)
+    return replace(table, for_terminal=short)
 
 
-def tests_table(results: Results) -> Table:
-    """Each difference from base with its p-values, in BLEU and in perplexity."""
-    lines = results.lines
-    names = """
-        group variant seeds delta_bleu delta_low delta_high p p_adj verdict to_settle ppl ppl_sd
-        delta_ppl delta_ppl_low delta_ppl_high ppl_p ppl_p_adj ppl_verdict ppl_to_settle data note
-    """
-    title = f'Differences from base in "{results.study.name}": {results.where}'
-    notes = [
+def differences_table(results: Results) -> Table:
+    """Return each difference from base with its p-values, in every metric."""
+    rows, (first, *others) = results.rows(), results.metrics
+    tested = ["delta", "delta_low", "delta_high", "p", "p_adj", "verdict", "to_settle"]
+    csv_columns = ["group", "variant", "seeds", *(columns_of(first)[name] for name in tested)]
+    first_tests, other_tests = _tests(results, first), {}
+    for metric in others:
+        csv_columns += [columns_of(metric)[name] for name in ("score", "score_sd", *tested)]
+        other_tests[metric.label] = [formatting.score(row) for row in results.rows(metric)]
+        other_tests |= _tests(results, metric, prefix=f"{metric.label} ")
+    names = {"variant": [row["variant"] + formatting.mark(row) for row in rows]}
+    groups = [formatting.group(row) for row in rows]
+    cells = _cells({"group": groups} | names | first_tests | other_tests)
+    method = (
         "Intervals are per row; p_adj is Holm's correction within the row's own sweep. Same: the "
-        f"interval lies within ±{results.margin:g} BLEU, or ±{PPL_MARGIN:.0%} of base's perplexity."
+        f"interval lies within {formatting.margins(*results.metrics)}."
+    )
+    table = Table(
+        f'Differences from base in "{results.study.name}": {results.set_description}',
+        results.frame[[*csv_columns, "data", "note"]],
+        cells,
+        text_columns=[
+            "group",
+            "variant",
+            *(name for name in cells.columns if name.endswith("verdict")),
+        ],
+        groups=groups,
+        warnings=[*results.warnings(rows), *_footnotes(results)],
+        notes=[method, formatting.needs_note(results.split)],
+    )
+    # In the terminal it follows Table 3, and need not repeat that.
+    adjusted = {f"{first.label} p_adj": first_tests["p_adj"]}
+    short = _under_headings(table, names | adjusted | other_tests)
+    return replace(table, for_terminal=replace(short, warnings=[], notes=[method]))
+
+
+def pivots(results: Results) -> dict[str, Table]:
+    """Return a table for each sweep that is a grid of two factors, by the sweep's name."""
+    grids = {sweep: crossing(results, rows) for sweep, rows in results.sweeps().items() if sweep}
+    return {sweep: _pivot(results, sweep, grid) for sweep, grid in grids.items() if grid}
+
+
+def _cells(columns: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """Return the columns as a frame, without those that are empty throughout."""
+    return pd.DataFrame({name: column for name, column in columns.items() if any(column)})
+
+
+def _under_headings(table: Table, columns: Columns) -> Table:
+    """Return the table with these columns, and a line above each group in place of its column."""
+    columns = {name: list(column) for name, column in columns.items()}
+    for row in reversed(table.group_starts()):
+        for name, column in columns.items():
+            column.insert(row, f"{table.groups[row]}:" if name == "variant" else "")
+    return replace(table, cells=_cells(columns), groups=())
+
+
+def _settings(results: Results) -> Columns:
+    """Return the paper's columns of settings, blank where as in base, and one for all others."""
+    base, *others = results.variants
+    shown = [base.config.flat(), *(differences(base.config, each.config) for each in others)]
+    columns = {
+        name: [formatting.setting(values[key]) if key in values else "" for values in shown]
+        for key, name in _PAPERS_SETTINGS.items()
+    }
+    columns[_OTHER] = [
+        formatting.settings({k: v for k, v in each.changes.items() if k not in _PAPERS_SETTINGS})
+        for each in results.variants
     ]
-    table = Table(title, [], [], results.frame[names.split()], notes, _WORDS, keys=2)
-    bleu, ppl = _columns(_BLEU_TEST, lines), _columns(_PPL_TEST, lines)
-    variants = {"variant": [line["variant"] + cells.mark(line) for line in lines]}
-    in_full = replace(
-        table,
-        notes=[*notes, cells.needs_note(results.split)],
-        warnings=[*results.bleu_warnings(lines), *_marks(lines)],
-    )
-    adjusted = {"BLEU p_adj": bleu["p_adj"]} if "p_adj" in bleu else {}
-    return replace(
-        _grouped(in_full, lines, variants | bleu | ppl),
-        narrow=narrow.named(table, lines, adjusted | ppl),
-    )
+    return columns
 
 
-def _columns(makers: Mapping[str, Callable[[Line], str]], lines: Sequence[Line]) -> Columns:
-    """Without those that are empty throughout."""
-    columns = {name: [*map(make, lines)] for name, make in makers.items()}
-    return {name: column for name, column in columns.items() if any(column)}
+def _scores(results: Results) -> Columns:
+    rows, (first, *others) = results.rows(), results.metrics
+    columns = {
+        "n": [f"{row['seeds']}{formatting.mark(row)}" for row in rows],
+        "params": [formatting.params(row["params"]) for row in rows],
+        "cost": [formatting.duration(row["device_seconds"]) for row in rows],
+        **{other.label: [formatting.number(row[other.name]) for row in rows] for other in others},
+        first.label: [formatting.score(row) for row in rows],
+        **_tests(results, first),
+    }
+    del columns["p"], columns["p_adj"]
+    labels = {metric.name: metric.label for metric in results.metrics}
+    for name, decimals in paper.DECIMALS.items():
+        scores = [row[f"paper_{name}"] for row in rows]
+        columns[f"paper {labels[name]}"] = [fill("{:.{}f}", score, decimals) for score in scores]
+    return columns
 
 
-def _settings(results: Results, varied: Sequence[str], left_out: Sequence[int] = ()) -> Columns:
-    """The paper's columns and those of `varied`; a cell that is as in base is left blank."""
-    base = results.scored[0].row.config
-    changes = [base.flat(), *(differences(base, each.row.config) for each in results.scored[1:])]
-    changes = [{} if index in left_out else changed for index, changed in enumerate(changes)]
-    keys = list(dict.fromkeys([*_PAPERS_COLUMNS, *varied]))
-    short = [_PAPERS_COLUMNS.get(key) or cells.short_key(key) for key in keys]
+def _tests(results: Results, metric: Metric, prefix: str = "") -> Columns:
+    rows = results.rows(metric)
     return {
-        name if short.count(name) == 1 and name not in (*_SCORES, *_WORDS) else key: [
-            cells.setting(changed[key]) if key in changed else "" for changed in changes
-        ]
-        for key, name in zip(keys, short, strict=True)
+        f"Δ{metric.label} [95%]": [formatting.difference(row) for row in rows],
+        f"{prefix}p": [formatting.p_value(row["p"]) for row in rows],
+        f"{prefix}p_adj": [formatting.p_value(row["p_adj"]) for row in rows],
+        f"{prefix}verdict": [row["verdict"] or "" for row in rows],
+        f"{prefix}needs": [formatting.needs(row) for row in rows],
     }
 
 
-def _grouped(table: Table, lines: Sequence[Line], columns: Columns) -> Table:
-    groups = [*map(cells.group, lines)]
-    rows = list(zip(groups, *columns.values(), strict=True))
-    return replace(table, header=["group", *columns], rows=rows, groups=groups)
+def _footnotes(results: Results) -> list[str]:
+    """Explain the marked rows, naming together those that have the same note."""
+    marked = results.frame.dropna(subset="note").drop_duplicates(["variant", "note"])
+    by_note = defaultdict(list)
+    for variant, note in zip(marked["variant"], marked["note"], strict=True):
+        by_note[note].append(variant)
+    footnotes = []
+    for note, variants in by_note.items():
+        names, unnamed = ", ".join(variants[:_MOST_NAMED]), len(variants[_MOST_NAMED:])
+        more = f" and {unnamed} more (see the CSV)" if unnamed else ""
+        footnotes.append(f"{MARK} {names}{more}: {note}.")
+    to_settle = results.frame[[columns_of(metric)["to_settle"] for metric in results.metrics]]
+    if to_settle.isin([NO_DIVERGENCE]).any(axis=None):
+        footnotes.append(
+            "Seeds that did not diverge flatter their side, which leaves a row unclear."
+        )
+    return footnotes
 
 
-def _paged(table: Table, results: Results, lines: Sequence[Line], scores: Columns) -> Table:
-    across = _written_across(lines)
-    settings = _settings(results, results.varied(sorted({*range(len(lines))} - {*across})))
-    for index in across:
-        for position, column in enumerate(settings.values()):
-            column[index] = "" if position else lines[index]["variant"]
-    table = _grouped(table, lines, settings | scores)
-    return replace(table, spans=dict.fromkeys(across, range(1, 1 + len(settings))))
-
-
-def _narrow(table: Table, results: Results, lines: Sequence[Line], scores: Columns) -> Table:
-    def layout(across: Sequence[int]) -> narrow.Layout:
-        return narrow.Layout(_settings(results, results.varied(), across), across)
-
-    beyond = [i for i in range(len(lines)) if {*results.varied([i])} - _PAPERS_COLUMNS.keys()]
-    layouts = [layout([]), layout(_written_across(lines))]
-    if len(beyond) < len(lines) - 1:  # else no row would have a column left
-        layouts.append(layout(beyond))
-    table = replace(table, notes=[_base_in_words(results), *table.notes])
-    return narrow.with_settings(table, lines, layouts, scores)
-
-
-def _written_across(lines: Sequence[Line]) -> list[int]:
-    return [index for index, line in enumerate(lines) if line["sweep"] in _WRITTEN_ACROSS]
-
-
-def _explaining_blanks(table: Table) -> Table:
-    return replace(table, notes=["A blank setting is as in base.", *table.notes])
-
-
-def _base_in_words(results: Results) -> str:
-    flat = results.scored[0].row.config.flat()
-    keys = dict.fromkeys([*_PAPERS_COLUMNS, *results.varied()])
-    settings = " ".join(f"{cells.short_key(key)}={cells.setting(flat[key])}" for key in keys)
-    return f"A blank setting is as in base: {settings}"
-
-
-def _marks(lines: Sequence[Line]) -> list[str]:
-    variants: dict[str, dict[str, None]] = defaultdict(dict)
-    for line in filter(cells.mark, lines):
-        variants[line["note"]][line["variant"]] = None
-    marks = []
-    for note, names in variants.items():
-        more = f" and {len(names) - _MOST_NAMED} more (see the CSV)" * (len(names) > _MOST_NAMED)
-        marks.append(f"{cells.MARK} {', '.join([*names][:_MOST_NAMED])}{more}: {note}.")
-    if any(NO_DIVERGENCE in (line["to_settle"], line["ppl_to_settle"]) for line in lines):
-        marks.append("Seeds that did not diverge flatter their side, which leaves a row unclear.")
-    return marks
-
-
-def _notes(results: Results, lines: Sequence[Line]) -> list[str]:
-    runs = [run for each in results.scored for run in each.runs]
-    notes = [
-        "Ours: mean ± standard deviation over n seeds. ΔBLEU is from base, with a 95% interval for "
-        f"seed noise and the choice of sentences. Same: within ±{results.margin:g} BLEU. A verdict "
-        f"needs {SEEDS_FOR_A_VERDICT} seeds. Cost: a run's training time × its devices."
-    ]
-    if facts := mixed_facts(*results.scored):
-        notes[0] += f" Runs differ in {' and '.join(facts)}, so their costs are not alike."
-    if any(line["to_settle"] not in (None, NO_DIVERGENCE) for line in lines):
-        notes.append(cells.needs_note(results.split))
-    if any(line["paper_bleu"] for line in lines):
+def _notes(results: Results) -> list[str]:
+    rows, metric, base = results.rows(), results.metric, results.variants[0].config.flat()
+    shown = {key: base[key] for key in (*_PAPERS_SETTINGS, *results.varied_keys())}
+    method = (
+        f"Ours: mean ± standard deviation over n seeds. Δ{metric.label} is from base, with a 95% "
+        "interval for seed noise and the choice of sentences. Same: within "
+        f"{formatting.margins(metric)}. A verdict needs {MIN_SEEDS} seeds. Cost: a run's training "
+        "time × its devices."
+    )
+    if facts := mixed_provenance(*results.variants):
+        method += f" Runs differ in {' and '.join(facts)}, so their costs are not alike."
+    notes = [f"A blank setting is as in base: {formatting.settings(shown)}", method]
+    if any(row["to_settle"] not in (None, NO_DIVERGENCE) for row in rows):
+        notes.append(formatting.needs_note(results.split))
+    if any(row["paper_bleu"] for row in rows):
         notes.append(
             "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
             "Compare differences from base, not scores."
         )
-    notes += [f"sacreBLEU {signature}" for signature in sorted({run.signature for run in runs})]
-    if stale := results.gathered.stale:
-        notes.append(f"Left out as stale (other recipe version or data): {stale} record(s).")
+    signatures = {signature for variant in results.variants for signature in variant.signatures}
+    notes += [f"sacreBLEU {signature}" for signature in sorted(signatures)]
+    if results.stale:
+        notes.append(
+            f"Left out as stale (other recipe version or data): {results.stale} record(s)."
+        )
     return notes
+
+
+def _pivot(results: Results, sweep: str, grid: Crossing) -> Table:
+    def cell(row: Row) -> str:
+        verdict = "base" if row["sweep"] is None else row["verdict"]
+        return " ".join(filter(None, [formatting.score(row), verdict, formatting.mark(row)]))
+
+    def notes_of(points: Sequence[Row | None]) -> str:
+        return "; ".join(
+            f"{row['variant']}: {row['note']}" for row in points if row and row["note"]
+        )
+
+    rows = results.rows()
+    points = [[None if index is None else rows[index] for index in line] for line in grid.rows]
+    header = [f"{grid.across.name}={label}" for label in grid.across.labels()]
+    scores = [[row and row["score"] for row in line] for line in points]
+    frame = pd.DataFrame(scores, columns=header, dtype="float64")
+    frame = frame.assign(data=results.data, note=[notes_of(line) for line in points])
+    cells = pd.DataFrame([[cell(r) if r else "" for r in line] for line in points], columns=header)
+    for each in (frame, cells):
+        each.insert(0, grid.down.name, grid.down.labels())
+
+    shown = [row for line in points for row in line if row]
+    warnings = results.warnings(shown)
+    if notes := notes_of(shown):
+        warnings.append(f"{MARK} {notes}.")
+    fixed = "".join(f", {formatting.settings({key: value})}" for key, value in grid.fixed.items())
+    return Table(
+        f'{results.metric.label} in the sweep "{sweep}"{fixed}: {results.set_description}',
+        frame,
+        cells,
+        text_columns=list(cells.columns),
+        warnings=warnings,
+        notes=["Mean ± standard deviation over seeds, and the verdict against base."],
+    )

@@ -2,6 +2,7 @@ import io
 import re
 import shutil
 import subprocess
+from html.parser import HTMLParser
 from pathlib import Path
 
 import pandas as pd
@@ -13,10 +14,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from studies import full_study
 
-from ablations.reports import cells, render
+from ablations.reports import formatting, writers
 from ablations.reports.outputs import write_tables
-from ablations.reports.table import Table
-from ablations.reports.terminal import to_terminal
+from ablations.reports.writers import Table, to_terminal
 
 NAMES = ["a_b & 5% <i>|x=1", "=SUM(A1)", r"\input{x} $y^2$ #1 ~", "[red]*b* `c` _d_", "ö 中 þ ж"]
 needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
@@ -24,8 +24,7 @@ needs_latex = pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex 
 
 def table_of(names):
     frame = pd.DataFrame({"name": names, "score": -1.5})
-    rows = [[name, "-1.5"] for name in names]
-    return Table(names[0], ["name", "score"], rows, frame, names, words=["name"])
+    return Table(names[0], frame, frame.astype(str), text_columns=["name"], notes=names)
 
 
 def printed(table):
@@ -35,7 +34,7 @@ def printed(table):
 
 
 def compiled(*paths, packages="booktabs,graphicx"):
-    """LaTeX's log."""
+    """Compile the tables into one document, and return LaTeX's log."""
     body = "\\clearpage\n".join(Path(path).read_text() for path in paths)
     start = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
     Path("doc.tex").write_text(f"{start}\n{body}\\end{{document}}\n")
@@ -48,7 +47,7 @@ def compiled(*paths, packages="booktabs,graphicx"):
 @given(st.text("ab_&%<|=*`[]()\\#$~>-+!1. ", min_size=1).filter(str.strip))
 def test_markdown_gives_any_name_back_as_text(name):
     tokens = (
-        MarkdownIt().enable(["table", "strikethrough"]).parse(render.to_markdown(table_of([name])))
+        MarkdownIt().enable(["table", "strikethrough"]).parse(writers.to_markdown(table_of([name])))
     )
     inline = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inline for child in children} == {"text"}
@@ -59,7 +58,7 @@ def test_markdown_gives_any_name_back_as_text(name):
 
 
 def test_the_csv_and_the_terminal_keep_names_as_text():
-    frame = pd.read_csv(io.StringIO(render.to_csv(table_of(NAMES).frame)))
+    frame = pd.read_csv(io.StringIO(writers.to_csv(table_of(NAMES).frame)))
     assert frame.name.tolist() == [NAMES[0], f"'{NAMES[1]}", *NAMES[2:]]
     assert frame.score.tolist() == [-1.5] * len(NAMES)
     text = "\n".join(printed(table_of([*NAMES, "\x1b[2Jwiped"])))
@@ -71,19 +70,56 @@ def test_the_csv_and_the_terminal_keep_names_as_text():
 def test_the_terminal_keeps_within_100_columns_and_cuts_no_number(columns, name):
     numbers = [f"{1000 + index}.25 ± 0.50" for index in range(columns)]
     header = ["name", *(f"score {index}" for index in range(columns))]
-    lines = printed(Table(name, header, [[name, *numbers]], pd.DataFrame(), [name], ["name"]))
+    cells = pd.DataFrame([[name, *numbers]], columns=header)
+    lines = printed(Table(name, cells, cells, text_columns=["name"], notes=[name]))
     assert max(map(cell_len, lines)) <= 100
     assert all(any(number in line for line in lines) for number in numbers)
+
+
+@given(st.lists(st.integers(1, 38), min_size=1, max_size=6), st.integers(0, 6))
+def test_text_wraps_between_its_words_so_that_a_number_in_it_stays_whole(lengths, numbers):
+    words = [f"{'x' * length}={index}" for index, length in enumerate(lengths)]
+    row = {word: f"{word} {word} and so on" for word in words}
+    row |= {f"score {index}": f"{index}.25 ± 0.50" for index in range(numbers)}
+    cells = pd.DataFrame([row]).rename(columns=lambda name: name[-7:])
+    lines = printed(Table("", cells, cells, text_columns=list(cells)[: len(words)]))
+    assert max(map(cell_len, lines)) <= 100
+    assert all(" ".join(lines).split().count(word) >= 2 for word in words)
+    assert "".join(lines).count(".25 ± 0.50") == numbers
+
+
+def test_html_gives_names_back_as_text_even_under_headings_that_repeat():
+    header = [NAMES[0], "verdict", "verdict"]
+    cells = pd.DataFrame([[name] * 3 for name in [*NAMES, '"><b>']], columns=header)
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed(writers.to_html(Table('"><i>', cells, cells)))
+    assert [text for text in texts if text.strip()] == [*header, *cells.to_numpy().flat]
+    assert not tags & {"b", "i"}
 
 
 @needs_latex
 def test_latex_compiles_whatever_the_names_and_needs_only_booktabs(workdir):
     printable = [chr(code) * 2 for code in (*range(33, 127), *range(161, 384))]
-    render.save(table_of([*NAMES, "\n\n\x7f\x85", *printable]), workdir, "names")
-    assert "Overfull \\vbox" not in compiled("names.tex", packages="booktabs")
-    latex = Path("names.tex").read_text()
+    names = [*NAMES, "\n\n\x7f\x85", *printable]
+    starts = range(0, len(names), 20)
+    paths = [writers.save(table_of(names[i : i + 20]), workdir, f"t{i}")[-1] for i in starts]
+    assert "Overfull \\vbox" not in compiled(*paths, packages="booktabs")
+    latex = paths[0].read_text()
     assert r"a\_b \& 5\% \textless{}i\textgreater{}\textbar{}x=1 & $-$1.5 \\" in latex
-    assert latex.count(r"\begin{table}") > 1
+
+
+@needs_latex
+def test_a_long_table_goes_on_over_pages_and_a_wide_one_in_parts(workdir):
+    groups = [f"({row // 10})" for row in range(100)]
+    cells = pd.DataFrame({"group": groups} | {f"s{n}": f"{n}.25 ± 0.50 unclear" for n in range(12)})
+    *_, path = writers.save(Table("Long", cells, cells, groups=groups), workdir, "long")
+    latex = path.read_text()
+    log = compiled(path, packages=re.search(r"usepackage\{(.*?)\}", latex)[1])
+    assert "Overfull" not in log
+    assert int(re.search(r"(\d+) pages", log)[1]) > 2
+    assert latex.count(r"\begin{longtable}") == latex.count("(9)") == 2
+    assert latex.count("unclear") == 100 * 12
 
 
 @needs_latex
@@ -98,4 +134,4 @@ def test_a_full_studys_tables_fit_the_page(workdir):
     ("p", "expected"), [(0.04996, "0.049"), (0.05, "0.050"), (1, "1.000"), (1e-9, "<0.001")]
 )
 def test_a_p_value_stays_on_its_side_of_the_threshold(p, expected):
-    assert cells.p_value(p) == expected
+    assert formatting.p_value(p) == expected

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ablations.complexity import fit
+from ablations.complexity.fit import STATED, label
 from ablations.reports.figures import COLOURS, GREY, MARKERS, Plot, panels
-from ablations.reports.table1 import fits
-from ablations.reports.table1.stated import STATED, label
 from ablations.store.measurements import Measurements
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _LENGTH = "sentence length n"
 
 
-def all_of(found: Measurements) -> list[Plot]:
+def plots(found: Measurements) -> list[Plot]:
     return [
         Plot(
             "table1-counts",
@@ -45,17 +45,17 @@ def all_of(found: Measurements) -> list[Plot]:
 
 def _counts(found: Measurements, figure: "Figure") -> None:
     in_n, in_d, in_width, whole, depth, path = panels(figure, 6, 3)
-    for layer in fits.layers(found):
+    for layer in fit.layers(found):
         style = _style(layer)
-        by_n, by_d, by_width = (fits.series(found.counts, layer, x) for x in ("n", "d", "width"))
-        lengths, paths = [c.n for c in by_n], fits.series(found.paths, layer, "n")
+        by_n, by_d, by_width = (fit.series(found.counts, layer, x) for x in ("n", "d", "width"))
+        lengths, paths = [c.n for c in by_n], fit.series(found.paths, layer, "n")
         in_n.plot(lengths, [c.mixing / 1e6 for c in by_n], **style)
         in_d.plot([c.d for c in by_d], [c.mixing / 1e6 for c in by_d], **style)
         in_width.plot([c.width or 0 for c in by_width], [c.mixing / 1e6 for c in by_width], **style)
         whole.plot(lengths, [c.whole / 1e6 for c in by_n], **style)
         depth.plot(lengths, [c.depth for c in by_n], **style)
         path.plot([p.n for p in paths], [statistics.fmean(p.hops) for p in paths], **style)
-    n, d = fits.series(found.counts, "attention", "d")[0].n, by_n[0].d
+    n, d = fit.series(found.counts, "attention", "d")[0].n, by_n[0].d
     millions = "million operations"
     _log_log(in_n, f"Mixing, at d = {d}", _LENGTH, millions)
     _log_log(in_d, f"Mixing, at n = {n}", "width d", millions)
@@ -68,8 +68,8 @@ def _counts(found: Measurements, figure: "Figure") -> None:
 
 def _costs(found: Measurements, figure: "Figure") -> None:
     forward, backward, held, peak = panels(figure, 4, 2)
-    for layer in ("scores", *fits.layers(found)):
-        style, costs = _style(layer), fits.costs_of(found, layer)
+    for layer in ("scores", *fit.layers(found)):
+        style, costs = _style(layer), fit.costs_of(found, layer)
         lengths = [n for n, _ in costs]
         for axes, name in ((forward, "forward"), (backward, "backward")):
             times = [[1e3 * each for each in getattr(cost, name)] for _, cost in costs]
@@ -88,7 +88,7 @@ def _costs(found: Measurements, figure: "Figure") -> None:
 
 def _crossover(found: Measurements, figure: "Figure") -> None:
     count, clock = panels(figure, 2, 2, sharex=True, sharey=True)
-    for index, (d, each) in enumerate(fits.crossovers(found).items()):
+    for index, (d, each) in enumerate(fit.crossovers(found).items()):
         for axes, way in ((count, "count"), (clock, "clock")):
             xs, ys = [n / d for n, _ in each[way].ratios], [y for _, y in each[way].ratios]
             axes.plot(xs, ys, marker=MARKERS[index % len(MARKERS)], mfc="none", label=f"d = {d}")
@@ -110,7 +110,7 @@ def _style(layer: str) -> dict[str, Any]:
 
 
 def _log_log(axes: "Axes", title: str, x: str, y: str) -> None:
-    """With plain numbers and no minor ticks, which would take most of the time to draw."""
+    """Make the axes logarithmic, with plain numbers and no minor ticks, which are slow to draw."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
     axes.set(title=title, xlabel=x, ylabel=y)

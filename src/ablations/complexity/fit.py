@@ -1,4 +1,4 @@
-"""From raw measurements to exponents, path classes and crossover lengths."""
+"""Exponents, path classes and crossover lengths, fitted to the raw measurements."""
 
 import itertools
 import math
@@ -8,13 +8,43 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ablations.reports.table1.stated import STATED, TOLERANCE, Stated
 from ablations.store.measurements import Cost, Count, Measurements, PathLength, Timing
 
-TIMED_POINTS = 4
-"""Timed exponents are fitted to this many of the longest lengths; overhead rules short ones."""
+
+class Stated(NamedTuple):
+    """The orders that a layer type's measurements are set against."""
+
+    in_paper: bool  # else they follow from the layer's definition
+    operations: str
+    n: float  # the exponent of n in `operations`
+    d: float  # the exponent of d
+    width: str | None  # "r" or "k", whose exponent is always 1
+    sequential: str
+    path: str
+    memory_n: float = 1
+
+
+STATED = {
+    "attention": Stated(True, "n²·d", 2, 1, None, "1", "1"),
+    "lstm": Stated(True, "n·d²", 1, 2, None, "n", "n"),
+    "conv_dilated": Stated(True, "k·n·d²", 1, 2, "k", "1", "log n"),
+    "restricted": Stated(True, "r·n·d", 1, 1, "r", "1", "n/r"),
+    "gru": Stated(False, "n·d²", 1, 2, None, "n", "n"),
+    "conv": Stated(False, "k·n·d²", 1, 2, "k", "1", "n/k"),
+    "linformer": Stated(False, "k·n·d", 1, 1, "k", "1", "1"),
+    "reformer": Stated(False, "r·n·d", 1, 1, "r", "1", "log n"),
+    "longformer": Stated(False, "r·n·d", 1, 1, "r", "1", "1"),
+    "sparse": Stated(False, "n·√n·d", 1.5, 1, None, "1", "1", memory_n=1.5),
+}
+
+TOLERANCE = 0.15  # how far an exponent may lie from the stated one, and still agree with it
+_TIMED_POINTS = 4  # timed exponents are fitted to the longest lengths; overhead rules short ones
 
 Point = TypeVar("Point", Count, PathLength, Timing)
+
+
+def label(layer: str) -> str:
+    return "attention, n×n scores" if layer == "scores" else layer
 
 
 def series(points: Iterable[Point], layer: str, name: str) -> list[Point]:
@@ -22,12 +52,12 @@ def series(points: Iterable[Point], layer: str, name: str) -> list[Point]:
 
 
 def layers(found: Measurements) -> list[str]:
-    """Measurements lack the layer types that were added after them."""
+    """Return the layer types that were measured, which lack any that were added since."""
     return [layer for layer in STATED if series(found.counts, layer, "n")]
 
 
 def exponent(points: Iterable[tuple[Any, Any]]) -> float | None:
-    """The least-squares slope on log-log axes. None without two points."""
+    """Return the least-squares slope on log-log axes, or None without two points."""
     logs = [(math.log(x), math.log(y)) for x, y in points if x and y]
     if len({x for x, _ in logs}) < 2:
         return None
@@ -36,12 +66,12 @@ def exponent(points: Iterable[tuple[Any, Any]]) -> float | None:
 
 
 def seconds(cost: Cost) -> list[float]:
-    """Forward and backward together, in each repeat."""
-    return [there + back for there, back in zip(cost.forward, cost.backward, strict=True)]
+    """Return the time of the forward and the backward pass together, in each repeat."""
+    return [sum(passes) for passes in zip(cost.forward, cost.backward, strict=True)]
 
 
 def costs_of(found: Measurements, layer: str) -> list[tuple[int, Cost]]:
-    """At each length that fitted in memory."""
+    """Return the layer's cost at each length that fitted in memory."""
     return [(each.n, each.cost) for each in series(found.timings, layer, "n") if each.cost]
 
 
@@ -50,15 +80,15 @@ def timed_exponents(found: Measurements, layer: str) -> dict[str, float | None]:
     times = [(n, statistics.median(seconds(cost))) for n, cost in costs]
     peaks = [(n, cost.peak_bytes) for n, cost in costs if cost.peak_bytes]
     return {
-        "time_exp_n": exponent(times[-TIMED_POINTS:]),
-        "memory_exp_n": exponent(peaks[-TIMED_POINTS:]),
+        "time_exp_n": exponent(times[-_TIMED_POINTS:]),
+        "memory_exp_n": exponent(peaks[-_TIMED_POINTS:]),
     }
 
 
 def path_class(
     by_n: Sequence[tuple[int, float]], wider: float | None = None, width: str | None = None
 ) -> str:
-    """From (n, path length), and the last length's path at twice the r or k named `width`."""
+    """Classify the growth of (n, path length). `wider` is the last path at twice the `width`."""
     hops, slope = [each for _, each in by_n], exponent(by_n) or 0.0
     # A mean of trials wavers, but a whole layer more is growth: Reformer's gains about one.
     if max(hops) - min(hops) <= 0.5:
@@ -71,13 +101,13 @@ def path_class(
 
 
 def row(found: Measurements, layer: str) -> dict[str, Any]:
-    """One layer's line of `table1.csv`."""
+    """Return one layer's row of `table1.csv`."""
     stated = STATED[layer]
     by_n, by_d, by_width = (series(found.counts, layer, name) for name in ("n", "d", "width"))
     paths = [(path.n, statistics.fmean(path.hops)) for path in series(found.paths, layer, "n")]
     wider = [statistics.fmean(path.hops) for path in series(found.paths, layer, "width")]
     in_width = exponent((c.width, c.mixing) for c in by_width)
-    line: dict[str, Any] = {
+    fitted: dict[str, Any] = {
         "layer": layer,
         "stated_by": "paper" if stated.in_paper else "definition",
         "stated_flops": f"O({stated.operations})",
@@ -98,25 +128,25 @@ def row(found: Measurements, layer: str) -> dict[str, Any]:
         **timed_exponents(found, layer),
     }
     scores = timed_exponents(found, "scores" if layer == "attention" else "")
-    line |= {f"scores_{name}": value for name, value in scores.items()}
-    counted = [(line["flops_exp_n"], stated.n), (line["flops_exp_d"], stated.d)]
-    return line | {
-        "flops_agrees": _near(*counted, *([(in_width, 1)] if stated.width else [])),
+    fitted |= {f"scores_{name}": value for name, value in scores.items()}
+    counted = [(fitted["flops_exp_n"], stated.n), (fitted["flops_exp_d"], stated.d)]
+    return fitted | {
+        "flops_agrees": _agree(*counted, *([(in_width, 1)] if stated.width else [])),
         "whole_agrees": _is_mixing_plus_projections([*by_n, *by_d, *by_width], stated),
-        "sequential_agrees": _near((line["sequential_exp_n"], int(stated.sequential == "n"))),
-        "path_agrees": line["path_class"] == stated.path,
-        "time_agrees": _near((line["time_exp_n"], stated.n)),
-        "memory_agrees": _near((line["memory_exp_n"], stated.memory_n)),
+        "sequential_agrees": _agree((fitted["sequential_exp_n"], int(stated.sequential == "n"))),
+        "path_agrees": fitted["path_class"] == stated.path,
+        "time_agrees": _agree((fitted["time_exp_n"], stated.n)),
+        "memory_agrees": _agree((fitted["memory_exp_n"], stated.memory_n)),
     }
 
 
-def _near(*pairs: tuple[float | None, float]) -> bool | None:
+def _agree(*pairs: tuple[float | None, float]) -> bool | None:
     errors = [abs(ours - stated) for ours, stated in pairs if ours is not None]
     return round(max(errors), 4) <= TOLERANCE if len(errors) == len(pairs) else None
 
 
 def _is_mixing_plus_projections(counts: Sequence[Count], stated: Stated) -> bool:
-    """Whether a·(the stated order) + b·n·d² is within 5% of each count, for some a, b ≥ 0."""
+    """Return whether some a·(the stated order) + b·n·d², a, b ≥ 0, is within 5% of each count."""
     terms = np.array(
         [
             [(c.width or 1) * c.n**stated.n * c.d**stated.d / c.whole, c.n * c.d**2 / c.whole]
@@ -134,7 +164,7 @@ class Crossover(NamedTuple):
 
     @property
     def n(self) -> float | None:
-        """Interpolated linearly, as the ratio grows with n. None if it lies outside the lengths."""
+        """Return the crossing, interpolated linearly, or None if it lies outside the lengths."""
         for (a, low), (b, high) in reversed(list(itertools.pairwise(self.ratios))):
             if high <= 1:
                 break
@@ -144,18 +174,18 @@ class Crossover(NamedTuple):
 
     @property
     def above(self) -> int | None:
-        """The longest length tried, if attention is still the cheaper there."""
+        """Return the longest length tried, if attention is still the cheaper there."""
         return self.ratios[-1][0] if self.ratios and self.ratios[-1][1] <= 1 else None
 
     @property
     def below(self) -> int | None:
-        """The shortest length tried, if attention is the dearer throughout."""
-        dearer = self.ratios and all(ratio > 1 for _, ratio in self.ratios)
-        return self.ratios[0][0] if dearer else None
+        """Return the shortest length tried, if attention costs more throughout."""
+        costs_more = self.ratios and all(ratio > 1 for _, ratio in self.ratios)
+        return self.ratios[0][0] if costs_more else None
 
 
 def crossovers(found: Measurements) -> dict[int, dict[str, Crossover]]:
-    """For each d: by the count of the mixing, by that of the whole layer, and by the clock."""
+    """Return each d's crossover by the mixing's count, by the whole layer's, and by the clock."""
     rivals = "attention", "lstm"
     counted = list(zip(*(series(found.counts, x, "crossover") for x in rivals), strict=True))
     timed = list(zip(*(series(found.timings, x, "crossover") for x in rivals), strict=True))

@@ -1,0 +1,116 @@
+"""How a row's numbers are written, the same in every table. What is missing is left empty."""
+
+from typing import Any
+
+import pandas as pd
+
+from ablations.config.identity import format_value
+from ablations.config.yaml_files import GROUPS
+from ablations.metrics import Metric
+from ablations.stats.verdicts import NO_DIVERGENCE, TOO_FEW_SEEDS
+
+Row = dict[str, Any]
+
+MARK = "†"
+_MOST_SEEDS = 99
+
+
+def rows_of(frame: pd.DataFrame) -> list[Row]:
+    """Return a frame's rows as dicts, with None for every kind of missing value."""
+    values = frame.to_numpy(dtype=object, na_value=None)
+    return [dict(zip(frame.columns, row, strict=True)) for row in values]
+
+
+def fill(template: str, *values: Any) -> str:
+    """Fill `template` with `values`, or return an empty string if one of them is missing."""
+    return "" if any(map(pd.isna, values)) else template.format(*values)
+
+
+def group(row: Row) -> str:
+    if row["sweep"] in GROUPS and row["group"] != "big":
+        return f"({row['group']})"
+    return "layer types" if row["sweep"] == "layer_types" else row["group"]
+
+
+def mark(row: Row) -> str:
+    return MARK if row["note"] else ""
+
+
+def short_key(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def setting(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else format_value(value)
+
+
+def settings(values: dict[str, Any]) -> str:
+    return " ".join(f"{short_key(key)}={setting(value)}" for key, value in values.items())
+
+
+def number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return ""
+    return format(value, sign + (".2f" if abs(value) < 1000 else ".3g"))
+
+
+def score(row: Row) -> str:
+    """Write the mean over seeds, and the standard deviation if there is one."""
+    return " ± ".join(filter(None, [number(row["score"]), number(row["score_sd"])]))
+
+
+def difference(row: Row) -> str:
+    delta, low, high = (number(row[name], "+") for name in ("delta", "delta_low", "delta_high"))
+    return f"{delta} [{low}, {high}]" if low else delta
+
+
+def p_value(p: float | None) -> str:
+    if p is None:
+        return ""
+    # Truncated, not rounded: 0.0497 decides a verdict, and must not read as 0.050.
+    return "<0.001" if p < 0.001 else f"{p:.9f}"[:5]
+
+
+def needs(row: Row) -> str:
+    """Write what would settle an unclear row in a few characters, which `needs_note` explains."""
+    to_settle, seeds = row["to_settle"], row["seeds_needed"]
+    if to_settle is None:
+        return ""
+    if seeds is None:
+        return MARK if to_settle == NO_DIVERGENCE else "data"
+    if to_settle == TOO_FEW_SEEDS:
+        return f"{seeds}+"
+    return f">{_MOST_SEEDS}" if seeds > _MOST_SEEDS else str(seeds)
+
+
+def needs_note(split: str) -> str:
+    return (
+        'Needs: the seeds a side that would likely settle an unclear row; "data" if the '
+        f"{'dev' if split == 'dev' else 'test'} set is too small for any number to."
+    )
+
+
+def margins(*metrics: Metric, reference: str = "base") -> str:
+    """Write the metrics' margins, as in "±0.5 BLEU, or ±2% of base's perplexity"."""
+    return ", or ".join(
+        f"±{100 * metric.margin:g}% of {reference}'s {metric.long_name}"
+        if metric.margin_is_relative
+        else f"±{metric.margin:g} {metric.long_name}"
+        for metric in metrics
+    )
+
+
+def params(count: int | None) -> str:
+    if count is None:
+        return ""
+    if count < 1e5:
+        return f"{count / 1e3:.1f}k"
+    return f"{count / 1e6:.2f}M" if count < 1e7 else f"{count / 1e6:.1f}M"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, size = ("s", 1) if seconds < 1000 else ("m", 60) if seconds < 6000 else ("h", 3600)
+    amount = seconds / size
+    return f"{amount:.1f}{unit}" if amount < 9.95 else f"{amount:.0f}{unit}"

@@ -1,0 +1,1 @@
+"""Intervals, tests and verdicts for any score. docs/statistics.md gives the method."""
