@@ -7,23 +7,21 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ablations.complexity import subjects
-from ablations.complexity.counting import count, graph_depth
-from ablations.complexity.paths import path_length
-from ablations.complexity.stopwatch import Stopwatch
-from ablations.complexity.timing import cost, peak_bytes
+from ablations.complexity import probes
+from ablations.complexity.measure import Stopwatch
+from ablations.complexity.probes import cost, count, graph_depth, path_length, peak_bytes
 from ablations.model.packing import Layout
 
 CPU = torch.device("cpu")
 
 
 def unfused(layer, d, width=None, depth=1):
-    return subjects.build(layer, d, width, fused=False, depth=depth)
+    return probes.build(layer, d, width, fused=False, depth=depth)
 
 
-@pytest.mark.parametrize("layer", subjects.LAYERS)
+@pytest.mark.parametrize("layer", probes.LAYERS)
 def test_the_count_equals_torchs_own(layer):
-    built = unfused(layer, 16, subjects.usual_width(layer))
+    built = unfused(layer, 16, probes.usual_width(layer))
     with FlopCounterMode(display=False) as counter:
         built(torch.randn(40, 16), Layout.of([40]))
     assert count(built, 40, 16).whole == counter.get_total_flops()
@@ -84,7 +82,7 @@ def test_peak_memory_counts_what_is_held_at_once():
 def test_only_the_plain_form_holds_the_scores(device):
     plain, fused = (
         cost(
-            subjects.build(name, 32, None, fused=True).self_attention,
+            probes.build(name, 32, None, fused=True).self_attention,
             1024,
             32,
             torch.device(device),
@@ -92,7 +90,7 @@ def test_only_the_plain_form_holds_the_scores(device):
         )
         for name in ("scores", "attention")
     )
-    assert fused.peak_bytes < subjects.HEADS * 1024**2 * 4 < plain.forward_bytes < plain.peak_bytes
+    assert fused.peak_bytes < probes.HEADS * 1024**2 * 4 < plain.forward_bytes < plain.peak_bytes
     assert len(plain.forward) == len(plain.backward) >= 2
 
 

@@ -13,8 +13,8 @@ from studies import add_lifelike, add_record, full_study, planned
 
 from ablations import UserError
 from ablations.cli.results import tables as rebuild
-from ablations.complexity.measuring import Sizes, counts_of, paths_of
-from ablations.complexity.subjects import LAYERS
+from ablations.complexity.measure import Sizes, counts_of, paths_of
+from ablations.complexity.probes import LAYERS
 from ablations.complexity.tabulate import folder_of, report_section
 from ablations.config.changes import parse_overrides
 from ablations.metrics import METRICS

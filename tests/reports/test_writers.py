@@ -110,6 +110,16 @@ def test_latex_compiles_whatever_the_names_and_needs_only_booktabs(workdir):
 
 
 @needs_latex
+def test_a_table_without_rows_keeps_its_headings_in_every_format(workdir):
+    cells = pd.DataFrame([], columns=["trial", "verdict"])
+    table = Table("None yet", cells, cells, text_columns=["verdict"])
+    paths = writers.save(table, workdir, "empty")
+    texts = [*(path.read_text() for path in paths), writers.to_html(table), "".join(printed(table))]
+    assert all("trial" in text and "verdict" in text for text in texts)
+    compiled(paths[-1])
+
+
+@needs_latex
 def test_a_long_table_goes_on_over_pages_and_a_wide_one_in_parts(workdir):
     groups = [f"({row // 10})" for row in range(100)]
     cells = pd.DataFrame({"group": groups} | {f"s{n}": f"{n}.25 ± 0.50 unclear" for n in range(12)})

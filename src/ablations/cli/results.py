@@ -171,7 +171,7 @@ def complexity(
         raise UserError(f"--memory cannot be {memory:g}; give gigabytes, from 0.01 up")
 
     from ablations.cli import output
-    from ablations.complexity.measuring import Sizes, measure
+    from ablations.complexity.measure import Sizes, measure
     from ablations.training.hardware import Hardware, choose_device
 
     device = choose_device(accelerator)

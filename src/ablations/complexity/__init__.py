@@ -1,1 +1,1 @@
-"""Probes for Table 1, run on the layers that train."""
+"""Table 1 of the paper: `measure` the layers, `fit` their orders, and `tabulate` them."""

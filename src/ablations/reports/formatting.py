@@ -17,7 +17,8 @@ _MOST_SEEDS = 99
 
 def rows_of(frame: pd.DataFrame) -> list[Row]:
     """Return a frame's rows as dicts, with None for every kind of missing value."""
-    values = frame.to_numpy(dtype=object, na_value=None)
+    values = frame.to_numpy(dtype=object, copy=True)
+    values[pd.isna(values)] = None
     return [dict(zip(frame.columns, row, strict=True)) for row in values]
 
 

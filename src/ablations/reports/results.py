@@ -46,15 +46,12 @@ _BLANK_SHARE_TO_WARN_OF = 0.01
 def columns_of(metric: Metric) -> dict[str, str]:
     """Return the CSV column of each thing that is known about a metric, by its general name."""
     name = metric.name
-    columns = {"score": name, "score_sd": f"{name}_sd", "delta": f"delta_{name}"}
-    for general in verdicts.COLUMNS[1:]:
-        if name == BLEU.name:  # scripts know its columns without its name
-            columns[general] = general
-        elif general.startswith("delta"):
-            columns[general] = general.replace("delta", f"delta_{name}")
-        else:
-            columns[general] = f"{name}_{general}"
-    return columns
+    if name == BLEU.name:  # scripts know its columns without its name
+        judged = {general: general for general in verdicts.COLUMNS} | {"delta": "delta_bleu"}
+    else:
+        judged = {general: f"{name}_{general}" for general in verdicts.COLUMNS}
+        judged |= {f"delta{end}": f"delta_{name}{end}" for end in ("", "_low", "_high")}
+    return {"score": name, "score_sd": f"{name}_sd", **judged}
 
 
 @dataclass(frozen=True)
@@ -128,17 +125,17 @@ def tabulate(study: Study, split: str = "dev", margin: float = BLEU.margin) -> R
     frame = pd.DataFrame([_summary(variant, variants[0]) for variant in variants])
     frame = frame.assign(study=study.name, margin=margin)
     families = [{row: variants[row] for row in rows} for rows in _rows_by_sweep(variants).values()]
-    types: dict[str, str] = dict.fromkeys(_COLUMNS.split(), "float64")
-    types |= dict.fromkeys(_INTEGER_COLUMNS.split(), "Int64") | {"overfitted": "boolean"}
-    text = _TEXT_COLUMNS.split()
+    types = dict.fromkeys(_COLUMNS.split(), "float64") | {"overfitted": "boolean"}
+    types |= dict.fromkeys(_INTEGER_COLUMNS.split(), "Int64")
+    types |= dict.fromkeys(_TEXT_COLUMNS.split(), "object")
     for metric in metrics:
         columns = columns_of(metric)
+        types |= {
+            name: verdicts.COLUMNS.get(general, "float64") for general, name in columns.items()
+        }
         if judged := [judge(variants[0], family, metric, split) for family in families]:
             frame = frame.join(pd.concat(judged).rename(columns=columns))
-        types |= dict.fromkeys(columns.values(), "float64") | {columns["seeds_needed"]: "Int64"}
-        text += [columns["verdict"], columns["to_settle"]]
-    frame = frame.reindex(columns=list(types)).infer_objects()
-    frame = frame.astype({name: kind for name, kind in types.items() if name not in text})
+    frame = frame.reindex(columns=list(types)).astype(types).infer_objects()
 
     for key in _varied_keys(base, variants):
         if key not in _SETTINGS.values():
@@ -170,7 +167,9 @@ def judge(base: Variant, family: Mapping[int, Variant], metric: Metric, split: s
         if variant.has_same_pieces(base) or not metric.teacher_forced
     }
     if not samples:
-        return pd.DataFrame(index=list(family), columns=verdicts.COLUMNS)
+        return pd.DataFrame(index=list(family), columns=list(verdicts.COLUMNS)).astype(
+            verdicts.COLUMNS
+        )
     paired = {row for row in samples if base.has_same_weights(family[row])}
     unit = base.scores[metric.name].mean() if metric.margin_is_relative else 1
     judged = verdicts.judge(

@@ -16,7 +16,10 @@ MIN_SEEDS = 3
 POWER = 0.8  # the chance of a verdict with the seeds that an unclear row is said to need
 _UNLIMITED_SEEDS = 1_000_000
 
-COLUMNS = ["delta", "delta_low", "delta_high", "p", "p_adj", "verdict", "seeds_needed", "to_settle"]
+COLUMNS = {
+    **dict.fromkeys(["delta", "delta_low", "delta_high", "p", "p_adj"], "float64"),
+    **{"verdict": "object", "seeds_needed": "Int64", "to_settle": "object"},
+}
 # What `to_settle` says where it names no number of seeds that was computed.
 TOO_FEW_SEEDS = f"at least {MIN_SEEDS} seeds"
 SET_TOO_SMALL = "set too small"
@@ -70,7 +73,7 @@ def judge(
         return dict(zip(COLUMNS, (*tested, said, seeds, to_settle), strict=True))
 
     rows = [{} if sample is None else row(key, sample) for key, sample in family.items()]
-    return pd.DataFrame(rows, index=list(family), columns=COLUMNS)
+    return pd.DataFrame(rows, index=list(family), columns=list(COLUMNS)).astype(COLUMNS)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

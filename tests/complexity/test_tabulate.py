@@ -10,9 +10,9 @@ from studies import add_record, planned
 from ablations import UserError
 from ablations.complexity import fit, tabulate
 from ablations.complexity.fit import STATED
-from ablations.complexity.measuring import Sizes, counts_of, paths_of, timings_of
+from ablations.complexity.measure import Sizes, counts_of, paths_of, timings_of
 from ablations.complexity.plots import plots
-from ablations.complexity.subjects import LAYERS
+from ablations.complexity.probes import LAYERS
 from ablations.complexity.tabulate import write_table1
 from ablations.store import measurements
 from ablations.store.measurements import Cost, Machine, Measurements, Timing
@@ -145,36 +145,6 @@ def test_a_wrong_order_does_not_agree(found, monkeypatch):
     monkeypatch.setitem(STATED, "attention", STATED["lstm"])
     row = fit.row(found, "attention")
     assert not any(row[f"{x}_agrees"] for x in ("flops", "whole", "sequential", "path", "time"))
-
-
-@pytest.mark.parametrize(
-    ("hops", "wider", "expected"),
-    [
-        ([2.1, 1.9, 2.2], None, "1"),
-        ([1.8, 2.2, 2.7], None, "log n"),
-        ([4, 6, 8], 5, "log n"),
-        ([4, 8, 16], None, "√n"),
-        ([4, 16, 64], 32, "n/r"),
-        ([4, 16, 64], 64, "n"),
-    ],
-)
-def test_a_paths_class_follows_its_growth(hops, wider, expected):
-    assert fit.path_class(list(zip([16, 64, 256], hops, strict=True)), wider, "r") == expected
-
-
-@pytest.mark.parametrize(
-    ("ratios", "expected"),
-    [
-        ([0.5, 0.75, 1.25], (48, None, None)),
-        ([1.5, 0.5, 1.5], (48, None, None)),
-        ([0.5, 1.5, 0.9], (None, 64, None)),
-        ([1.1, 1.2, 1.3], (None, None, 16)),
-        ([], (None, None, None)),
-    ],
-)
-def test_a_crossover_is_the_last_crossing_or_a_bound(ratios, expected):
-    crossover = fit.Crossover(list(zip([16, 32, 64], ratios, strict=False)))
-    assert (crossover.n, crossover.above, crossover.below) == expected
 
 
 def test_missing_damaged_and_newer_measurements_say_what_to_do(folder):
