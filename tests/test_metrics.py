@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from ablations.metrics import (
     BLEU,
     METRICS,
     PERPLEXITY,
+    Metric,
     is_blank,
     perplexity,
     score_predictions,
@@ -77,6 +80,16 @@ def test_a_scored_set_keeps_sacrebleus_scores_and_the_arrays_that_give_them_agai
     stacked = {name: array[None] for name, array in sentences.items()}
     for name, metric in METRICS.items():
         assert metric.linearise(stacked)[0] == pytest.approx([scores[name]])
+
+
+def test_the_manuals_example_of_a_further_metric_is_scored_and_stored(monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/statistics.md").read_text("utf-8")
+    names = {"Metric": Metric, "np": np}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    monkeypatch.setitem(METRICS, "length", names["LENGTH"])
+    scores, sentences, _ = score_predictions(predictions_of("no 4-grams"))
+    assert scores["length"] == 2
+    assert sentences["length"].tolist() == [[3, 1], [2, 1], [1, 1]]
 
 
 def test_only_a_source_with_words_can_be_left_blank():

@@ -112,7 +112,7 @@ def _bleu_influence(counts: np.ndarray) -> np.ndarray:
 
 
 def perplexity(nll: np.ndarray, tokens: np.ndarray) -> float:
-    """Return the perplexity per piece, from each sentence's log-likelihood and length."""
+    """Return the perplexity per piece, from each sentence's `nll` and number of pieces."""
     return float(_perplexity(np.array([nll.sum(), tokens.sum()])))
 
 

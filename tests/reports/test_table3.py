@@ -295,14 +295,16 @@ def test_a_further_metric_needs_only_its_definition(heads, monkeypatch):
         higher_is_better=False,
         margin=0.01,
     )
-    for record in fill(heads, heads.jobs):
+    records = fill(heads, heads.jobs)
+    before = rows()
+    monkeypatch.setitem(METRICS, errors.name, errors)
+    pd.testing.assert_frame_equal(rows(), before)  # these runs were not scored in it
+    for record in records:
         arrays = heads.study.sentences(record.id)
         del arrays["format"]
         wrong = 20 - arrays["dev_bleu"][:, 2]
         record.metrics["dev_errors"] = wrong.mean() / 20
         heads.study.save_record(record, arrays | {"dev_wrong": wrong})
-    before = rows()
-    monkeypatch.setitem(METRICS, errors.name, errors)
     after = rows()
     pd.testing.assert_frame_equal(after[before.columns], before)
     one = after.loc["heads=1"]

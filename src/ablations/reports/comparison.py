@@ -12,7 +12,7 @@ from ablations.data.prepared import dev_set_of
 from ablations.errors import UserError
 from ablations.metrics import BLEU, is_blank, sentence_bleu
 from ablations.reports import formatting
-from ablations.reports.results import blank_warnings, describe_set, judge, metrics_with
+from ablations.reports.results import blank_warnings, describe_set, judge, shared_metrics
 from ablations.reports.variants import Found, find, with_scores
 from ablations.reports.writers import Table
 from ablations.stats.verdicts import MIN_SEEDS
@@ -44,7 +44,8 @@ def find_pair(a: str, b: str, study: str | None, split: str) -> tuple[Found, Fou
 
 def comparison(first: Found, second: Found, split: str, margin: float) -> Table:
     """Return a row for each metric, which tests the second variant against the first."""
-    a, b, metrics = first.variant, second.variant, metrics_with(margin)
+    a, b = first.variant, second.variant
+    metrics = shared_metrics([a, b], margin)
     rows, cells = [], []
     for metric in metrics:
         (row,) = formatting.rows_of(judge(a, {0: b}, metric, split))

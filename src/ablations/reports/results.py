@@ -118,9 +118,10 @@ class Results:
 
 def tabulate(study: Study, split: str = "dev", margin: float = BLEU.margin) -> Results:
     """Score and judge every variant of the study. `margin` is BLEU's."""
-    metrics, base = metrics_with(margin), study.base()
+    base = study.base()
     records, stale = read_records(study)
     variants = with_scores(study, gather(study, records), split)
+    metrics = shared_metrics(variants, margin)
 
     frame = pd.DataFrame([_summary(variant, variants[0]) for variant in variants])
     frame = frame.assign(study=study.name, margin=margin)
@@ -148,10 +149,12 @@ def check_margin(margin: float) -> None:
         raise UserError(f"the margin cannot be {margin}; give BLEU points, such as {BLEU.margin}")
 
 
-def metrics_with(margin: float) -> list[Metric]:
-    """Return every metric, with the user's margin in place of BLEU's own."""
+def shared_metrics(variants: Sequence[Variant], margin: float) -> list[Metric]:
+    """Return the metrics that every run was scored in, with the user's margin as BLEU's."""
     check_margin(margin)
-    return list((METRICS | {BLEU.name: replace(BLEU, margin=margin)}).values())
+    metrics = METRICS | {BLEU.name: replace(BLEU, margin=margin)}
+    scored = [variant.scores for variant in variants if variant.runs]
+    return [metric for name, metric in metrics.items() if all(name in each for each in scored)]
 
 
 def judge(base: Variant, family: Mapping[int, Variant], metric: Metric, split: str) -> pd.DataFrame:

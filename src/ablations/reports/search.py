@@ -1,5 +1,6 @@
 """A search's tables: its trials from best to worst, and how much each parameter mattered."""
 
+import math
 import warnings
 from collections import Counter
 from statistics import fmean, stdev
@@ -84,7 +85,8 @@ def _row(search: Search, each: TrialResult) -> Row:
     row |= {"trial": trial.number, "state": each.state, "seeds": len(records), "score": each.score}
     row |= {"runs": " ".join(trial.runs), "cause": trial.cause or None, "score_sd": None}
     if each.score is not None:
-        row |= {name: fmean(r.metrics[f"dev_{name}"] for r in records) for name in METRICS}
+        for name in METRICS:
+            row[name] = fmean(record.metrics.get(f"dev_{name}", math.nan) for record in records)
         if len(records) > 1:
             row["score_sd"] = stdev(score_of(record, search.metric) for record in records)
     return row
