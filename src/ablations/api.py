@@ -1,22 +1,20 @@
-"""The Python interface. Studies live in `results/` and `runs/` under the working directory."""
+"""The Python interface. Studies live in `results/` and `runs/` under the working directory.
+
+The reports and torch are imported where they are used, so that a run does not wait for them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 from rich.console import Console
 
-from ablations.complexity import tabulate as complexity
 from ablations.config.changes import apply_changes, read_changes, read_config
 from ablations.config.identity import variant_name
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
 from ablations.launch.options import Options
 from ablations.metrics import BLEU
-from ablations.reports import outputs
-from ablations.reports.results import tabulate
-from ablations.reports.variants import find, read_records
 from ablations.store.evaluations import SPLITS
 from ablations.store.records import Record, Study, without_test
 from ablations.sweeps import coordinator, requests
@@ -28,16 +26,18 @@ from ablations.tracking import summary
 from ablations.training import extensions
 
 if TYPE_CHECKING:
+    import pandas as pd
     from optuna.pruners import BasePruner
     from optuna.samplers import BaseSampler
     from pytorch_lightning import Callback
     from pytorch_lightning.loggers import Logger
 
+    from ablations.reports.outputs import Tables
     from ablations.training.module import TranslationModule
 
 
 def load_config(config: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> Config:
-    """A config by name or path, with overrides such as `{"model.heads": 4}`."""
+    """Load a config by name or path, with overrides such as `{"model.heads": 4}`."""
     return apply_changes(read_config(config), read_changes(overrides or {}, "overrides"))
 
 
@@ -98,7 +98,7 @@ def sweep(
     logger: "Logger | str | Sequence[Logger | str] | None" = None,
     sampler: "BaseSampler | str | None" = None,
     pruner: "BasePruner | str | None" = None,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """Train what the sweeps lack, then write and return the study's table, failures marked.
 
     A sweep is a name, a path, or a dict in the format of a sweep file. If all the sweeps are
@@ -134,6 +134,7 @@ def load_model(study: str, variant: str = "base", seed: int | None = None) -> "T
 
     `variant` is named as in the table, or is a run's id. The default seed is its lowest.
     """
+    from ablations.reports.variants import find
     from ablations.training.finished import load_module
 
     (found,) = find([variant if seed is None else f"{variant} seed={seed}"], study)
@@ -142,21 +143,29 @@ def load_model(study: str, variant: str = "base", seed: int | None = None) -> "T
 
 def table3(
     study: str = "quick", *, split: str = "dev", margin: float = BLEU.margin
-) -> pd.DataFrame:
-    """A row a variant, with the columns of `table3.csv`. Within `margin` BLEU is the same."""
+) -> "pd.DataFrame":
+    """Return the rows and columns of `table3.csv`. Within `margin` BLEU is the same."""
+    from ablations.reports.results import tabulate
+
     return tabulate(Study.existing(study)[0], split, margin).frame
 
 
-def table1(study: str | None = None) -> pd.DataFrame:
-    """A row a layer type, with the columns of `table1.csv`. By default, from results/complexity."""
-    return complexity.frame(study)
+def table1(study: str | None = None) -> "pd.DataFrame":
+    """Return the rows and columns of `table1.csv`, by default from results/complexity."""
+    from ablations.complexity.tabulate import frame
+
+    return frame(study)
 
 
-def load_results(study: str = "quick", *, split: str = "dev") -> pd.DataFrame:
-    """A row a finished run: id, variant, settings under their dotted keys, and metrics.
+def load_results(study: str = "quick", *, split: str = "dev") -> "pd.DataFrame":
+    """Return a row for each finished run: id, variant, settings under their dotted keys, and metrics.
 
     Test scores are there only with `split="test"`.
     """
+    import pandas as pd
+
+    from ablations.reports.variants import read_records
+
     if split not in SPLITS:
         raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
     found = Study.existing(study)[0]
@@ -194,15 +203,18 @@ def run_sweep(
 
 
 def conclude(
-    study: Study, sweeps: Sequence[str], show: Callable[[outputs.Tables], None] = lambda _: None
-) -> tuple[outputs.Tables, summary.Logged]:
+    study: Study, sweeps: Sequence[str], show: Callable[["Tables"], None] = lambda _: None
+) -> tuple["Tables", summary.Logged]:
     """Write the tables, plots and report after a sweep's last run, and log their summary to W&B.
 
     `show` gets the tables before the slower work begins.
     """
+    from ablations.complexity.tabulate import report_section
+    from ablations.reports import outputs
+
     tables = outputs.write_tables(study)
     show(tables)
-    pictures = outputs.write_report(tables, complexity.report_section, unless_current=True)
+    pictures = outputs.write_report(tables, report_section, unless_current=True)
     if not tables.results.records:
         return tables, summary.Logged()
     return tables, summary.log_once(study.runs, outputs.summary_content(tables, pictures, sweeps))

@@ -132,6 +132,12 @@ def test_a_finished_sweep_and_the_tables_import_no_torch(study):
         assert ("pandas" in imported) == (command != ["--help"])
 
 
+def test_a_lone_run_does_not_wait_for_pandas(study):
+    done = run(sys.executable, "-X", "importtime", "-m", "ablations", "train", "--config=tiny")
+    assert done.returncode == 0
+    assert "pandas" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
 def test_make_tables_needs_only_the_results(study):
     tables = {path: path.read_bytes() for path in study.results.glob("table3.*")}
     for path in tables:

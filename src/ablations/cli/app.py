@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ablations.cli import data, results, runs
+from ablations.cli import data, results, runs, translating
 from ablations.errors import RunFailed, UserError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, results, data):
+for commands in (runs, results, translating, data):
     app.add_typer(commands.app)
 
 

@@ -12,6 +12,7 @@ STUDY_HELP = "The folder under results/. Default: the config's name."
 Config = Annotated[str | None, Option(metavar="NAME", help=CONFIG_HELP)]
 StudyName = Annotated[str | None, Option(metavar="NAME", help=STUDY_HELP)]
 EveryStudy = Annotated[str | None, Option(metavar="NAME", help="Default: every study.")]
+OneStudy = Annotated[str | None, Option(metavar="NAME", help="Default: the one that fits.")]
 Accelerator = Annotated[AcceleratorName, Option(help="Where to train.")]
 Retry = Annotated[bool, Option("--retry", help="Also try diverged runs again.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

@@ -7,27 +7,23 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from ablations.cli.options import EveryStudy, Json
+from ablations.cli.options import EveryStudy, Json, OneStudy
 from ablations.errors import UserError
 from ablations.launch.options import AcceleratorName
-from ablations.metrics import BLEU
 
 app = typer.Typer()
 
-OneStudy = Annotated[str | None, Option(metavar="NAME", help="Default: the one that fits.")]
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
 Margin = Annotated[float, Option(metavar="BLEU", help="Differences within this are the same.")]
-Device = Annotated[AcceleratorName, Option(help="Where to translate.")]
 
 
 @app.command()
-def tables(study: EveryStudy = None, split: Split = "dev", margin: Margin = BLEU.margin) -> None:
+def tables(study: EveryStudy = None, split: Split = "dev", margin: Margin = 0.5) -> None:
     """Rebuild the tables, plots and report from records alone."""
     from ablations.cli import output
     from ablations.complexity.tabulate import folders
@@ -52,7 +48,7 @@ def compare(
     b: str,
     study: OneStudy = None,
     split: Split = "dev",
-    margin: Margin = BLEU.margin,
+    margin: Margin = 0.5,
     sentences: Annotated[int, Option(min=0, help="How many to show.")] = 5,
     json: Json = False,
 ) -> None:
@@ -72,50 +68,6 @@ def compare(
     output.print_tables([table])
     if sentences:
         output.show_sentences(differing, f"{pair[0].study.runs}/<id>/{split}.hyp")
-
-
-@app.command()
-def evaluate(
-    arguments: Annotated[list[str], Argument(metavar="FILE [FILE] [KEY=VALUE...]")],
-    study: OneStudy = None,
-    name: Annotated[str | None, Option(help="The set's name. Default: the file's.")] = None,
-    variant: Annotated[
-        list[str] | None, Option(help="Score only this one; may be repeated. Default: all.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Also copy the translations here.")
-    ] = None,
-    accelerator: Device = "auto",
-) -> None:
-    """Score finished runs on another test set, and export the translations.
-
-    The set is two aligned files, or one file of pairs. KEY=VALUE says how to read them, as in
-    data.encoding=cp1252.
-    """
-    from ablations.cli import translating
-
-    translating.evaluate(arguments, study, name, variant or [], output, accelerator)
-
-
-@app.command()
-def translate(
-    run: str,
-    study: OneStudy = None,
-    attention: Annotated[
-        bool, Option("--attention", help="Also draw each sentence's attention maps, by head.")
-    ] = False,
-    output: Annotated[Path, Option(metavar="FOLDER", help="Where the maps go.")] = Path(
-        "runs/attention"
-    ),
-    accelerator: Device = "auto",
-) -> None:
-    """Translate stdin, a sentence a line.
-
-    RUN is a run's id, or a variant as in the table: base, heads=4, "heads=4 seed=2".
-    """
-    from ablations.cli import translating
-
-    translating.translate(run, study, accelerator, output if attention else None)
 
 
 @app.command()

@@ -4,86 +4,129 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from ablations.cli import output
-from ablations.config.changes import Change, split_arguments
-from ablations.config.identity import variant_name
-from ablations.config.paths import READING_KEYS
-from ablations.config.text import decode_lines
-from ablations.data.held_out import encode_lines
+import typer
+from typer import Argument, Option
+
+from ablations.cli.options import OneStudy
 from ablations.errors import UserError, suggest
-from ablations.reports.figures import attention_plots, save_plot
-from ablations.reports.variants import find, gather, one_of
-from ablations.store.evaluations import SPLITS, Evaluations
-from ablations.store.files import write_text
-from ablations.store.jobs import file_name_of
-from ablations.store.records import Record, Study
-from ablations.training import finished, scoring
-from ablations.training.hardware import choose_device
+from ablations.launch.options import AcceleratorName
+
+if TYPE_CHECKING:
+    from ablations.config.changes import Change
+    from ablations.store.records import Record, Study
+
+app = typer.Typer()
+
+Device = Annotated[AcceleratorName, Option(help="Where to translate.")]
 
 _MOST_MAPPED_LINES = 20
 
 log = logging.getLogger(__name__)
 
 
-def translate(name: str, study: str | None, accelerator: str, maps_folder: Path | None) -> None:
-    """`maps_folder` is where attention maps go, if they are wanted."""
-    (found,) = find([name], study)
-    device = choose_device(accelerator)
-    module = finished.load_module(found.study, found.record).to(device)
-    subwords = module.subwords
+@app.command()
+def translate(
+    run: str,
+    study: OneStudy = None,
+    attention: Annotated[
+        bool, Option("--attention", help="Also draw each sentence's attention maps, by head.")
+    ] = False,
+    output: Annotated[Path, Option(metavar="FOLDER", help="Where the maps go.")] = Path(
+        "runs/attention"
+    ),
+    accelerator: Device = "auto",
+) -> None:
+    """Translate stdin, a sentence a line.
+
+    RUN is a run's id, or a variant as in the table: base, heads=4, "heads=4 seed=2".
+    """
+    from ablations.config.text import decode_lines
+    from ablations.data.held_out import encode_lines
+    from ablations.reports.figures import attention_plots, save_plot
+    from ablations.reports.variants import find
+
+    (found,) = find([run], study)
+
+    from ablations.training import finished, scoring
+    from ablations.training.hardware import choose_device
+
+    module = finished.load_module(found.study, found.record).to(choose_device(accelerator))
+    subwords, config = module.subwords, module.config
     if sys.stdin.isatty():
         print("Type a sentence a line, then Ctrl-D.", file=sys.stderr)
     lines = decode_lines(sys.stdin.buffer.read(), "stdin")
     filled = [index for index, line in enumerate(lines) if line.strip()]
-    if maps_folder and not 0 < len(filled) <= _MOST_MAPPED_LINES:
+    if attention and not 0 < len(filled) <= _MOST_MAPPED_LINES:
         raise UserError(
             f"--attention draws 1 to {_MOST_MAPPED_LINES} sentences, and stdin has {len(filled)}"
         )
-    translations = scoring.translate(
-        module.model, encode_lines(lines, subwords, "stdin"), module.config.decode
-    )
-    # As bytes: a translation must not depend on the locale.
+    source = encode_lines(lines, subwords, "stdin")
+    translations = scoring.translate(module.model, source, config.decode)
+    # It is written as bytes, since a translation must not depend on the locale.
     sys.stdout.buffer.write("".join(f"{subwords.decode(ids)}\n" for ids in translations).encode())
     sys.stdout.flush()
-    if maps_folder is None:
+    if not attention:
         return
-    config = found.record.config
-    run = f"{found.variant.name} seed={config.seed}, on {config.data.label()}"
+    title = f"{found.variant.name} seed={config.seed}, on {config.data.label()}"
     for index in filled:
         if (attended := finished.maps_of(module, lines[index], translations[index])) is None:
             log.warning(
                 "line %d is over %d pieces, and gets no map", index + 1, finished.MOST_MAPPED_PIECES
             )
             continue
-        for plot in attention_plots(*attended, run):
+        for plot in attention_plots(*attended, title):
             stem = f"{found.record.id}-{index + 1}-{plot.name}"
-            path, _ = save_plot(plot._replace(name=stem), maps_folder)
+            path, _ = save_plot(plot._replace(name=stem), output)
             print(f"Written to {path.with_suffix('')}.{{png,pdf}}", file=sys.stderr)
 
 
+@app.command()
 def evaluate(
-    arguments: Sequence[str],
-    study_name: str | None,
-    name: str | None,
-    variants: Sequence[str],
-    export: Path | None,
-    accelerator: str,
+    arguments: Annotated[list[str], Argument(metavar="FILE [FILE] [KEY=VALUE...]")],
+    study: OneStudy = None,
+    name: Annotated[str | None, Option(help="The set's name. Default: the file's.")] = None,
+    variant: Annotated[
+        list[str] | None, Option(help="Score only this one; may be repeated. Default: all.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also copy the translations here.")
+    ] = None,
+    accelerator: Device = "auto",
 ) -> None:
+    """Score finished runs on another test set, and export the translations.
+
+    The set is two aligned files, or one file of pairs. KEY=VALUE says how to read them, as in
+    data.encoding=cp1252.
+    """
+    from ablations.cli.output import show_all
+    from ablations.config.identity import variant_name
+    from ablations.store.evaluations import Evaluations
+    from ablations.store.files import write_text
+    from ablations.store.jobs import file_name_of
+
     files, reading = _files_and_settings(arguments)
-    study, runs = _chosen(study_name, variants)
-    store = Evaluations(study.results, name or _name_of(files[0]))
-    device, base = choose_device(accelerator), study.base().config
-    for record, texts in finished.evaluate(study, runs, files, reading, store, device):
-        if export:
+    chosen, runs = _chosen_runs(study, variant or [])
+    store = Evaluations(chosen.results, name or _name_of(files[0]))
+
+    from ablations.training import finished
+    from ablations.training.hardware import choose_device
+
+    device, base = choose_device(accelerator), chosen.base().config
+    for record, texts in finished.evaluate(chosen, runs, files, reading, store, device):
+        if output:
             stem = file_name_of(f"{variant_name(base, record.config)} seed={record.config.seed}")
-            write_text(export / f"{stem}_{record.id}.txt", texts.read_bytes().decode())
-    output.show_all(study, store.name)
-    where = export or f"{study.runs}/<id>/{store.name}.hyp"
+            write_text(output / f"{stem}_{record.id}.txt", texts.read_bytes().decode())
+    show_all(chosen, store.name)
+    where = output or f"{chosen.runs}/<id>/{store.name}.hyp"
     print(f"The translations are in {where}", file=sys.stderr)
 
 
-def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Change]]:
+def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list["Change"]]:
+    from ablations.config.changes import split_arguments
+    from ablations.config.paths import READING_KEYS
+
     names, changes = split_arguments(arguments)
     allowed = [f"data.{key}" for key in READING_KEYS]
     for change in changes:
@@ -97,8 +140,11 @@ def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list[Chan
     return [*map(Path, names)], changes
 
 
-def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, list[Record]]:
-    """The runs of the variants named, or of every row of the table."""
+def _chosen_runs(study_name: str | None, variants: Sequence[str]) -> tuple["Study", list["Record"]]:
+    """Return the runs of the variants named, or of every row of the table."""
+    from ablations.reports.variants import find, gather, one_of
+    from ablations.store.records import Study
+
     if variants:
         found = find(variants, study_name)
         studies = [*{each.study.name: each.study for each in found}.values()]
@@ -117,6 +163,8 @@ def _chosen(study_name: str | None, variants: Sequence[str]) -> tuple[Study, lis
 
 
 def _name_of(path: Path) -> str:
-    """`news` for `news.en.gz`. A run's own test set has the name `test` already."""
+    """Name the set `news.en.gz` `news`. A run's own test set has the name `test` already."""
+    from ablations.store.evaluations import SPLITS
+
     name = path.name.lstrip(".").partition(".")[0]
     return f"{name}-2" if name.lower() in SPLITS else name
