@@ -8,9 +8,10 @@ from contextlib import chdir
 import numpy as np
 
 from ablations.store.jobs import Job
-from ablations.tracking.runs import WandbRunLogger
+from ablations.tracking.runs import WandbRun
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
+from ablations.training.run import WandbRunLogger
 from benchmarks.workload import Workload, timing_corpus
 
 
@@ -29,8 +30,8 @@ def tokens_per_second(work: Workload) -> float:
         seen[point["step"]] = np.array([point["tokens"], time.perf_counter()])
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        logger, corpus = WandbRunLogger(job), timing_corpus(work.source, work.target)
-        fit(config, corpus, hardware, job.checkpoint, report, loggers=[logger])
-        logger.finish(None)
+        wandb_run, corpus = WandbRun(job), timing_corpus(work.source, work.target)
+        fit(config, corpus, hardware, job.checkpoint, report, loggers=[WandbRunLogger(wandb_run)])
+        wandb_run.finish(None)
     tokens, seconds = seen[config.train.steps] - seen[work.warmup_steps]
     return tokens / seconds

@@ -23,6 +23,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith(("ABLATIONS_", "WANDB_", "MAKE")) or name in MAKE_VARIABLES:
             del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command compiles the package anew
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     home = Path(scratch.name)

@@ -91,7 +91,7 @@ def test_a_prepared_corpus_keeps_its_vocabulary_and_its_pairs(searched):
 @pytest.mark.parametrize(
     ("name", "devices"),
     [
-        ("stopped-run-1", 1),
+        pytest.param("stopped-run-1", 1, marks=pytest.mark.slow),
         ("stopped-search-1", 1),
         pytest.param("stopped-ranks-1", 2, marks=pytest.mark.slow),
     ],

@@ -158,7 +158,7 @@ def table1(study: str | None = None) -> "pd.DataFrame":
 
 
 def load_results(study: str = "quick", *, split: str = "dev") -> "pd.DataFrame":
-    """Return a row for each finished run: id, variant, settings under their dotted keys, and metrics.
+    """Return a row for each finished run, with its id, variant, dotted settings and metrics.
 
     Test scores are there only with `split="test"`.
     """

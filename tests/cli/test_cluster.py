@@ -7,10 +7,13 @@ from pathlib import Path
 import optuna
 import psutil
 import pytest
+import pytorch_lightning as pl
 import services
+import torch
 from commands import finish, run, start, step_reached, until, weights, write_tiny
 from services import ask
 
+import ablations
 from ablations.store.records import Study
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--seeds=1"]
@@ -88,6 +91,20 @@ def test_a_run_spans_nodes_and_a_cancelled_job_is_named(slurm):
     ask("scancel", *queue())
     assert "its Slurm job ended as CANCELLED" in finish(sweep, 1)[1]
     assert (queue(), stops()) == ([], 1)
+
+
+class NoMemoryOnTheSecondNode(pl.Callback):
+    def on_before_backward(self, trainer, *_):
+        if (trainer.node_rank, trainer.global_step, trainer.accumulate_grad_batches) == (1, 5, 1):
+            raise torch.OutOfMemoryError
+
+
+@on_slurm
+def test_all_nodes_start_again_when_one_runs_out_of_memory(slurm):
+    options = {"executor": "slurm", "slurm": {"nodes": 2}}
+    record = ablations.train("tiny", callbacks=[NoMemoryOnTheSecondNode()], **options)
+    assert (record["provenance"]["devices"], record["provenance"]["micro_tokens"]) == (2, 50)
+    assert not Study("tiny").failures()
 
 
 @on_slurm

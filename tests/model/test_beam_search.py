@@ -18,6 +18,8 @@ VARIANTS = [
     {"positions": "rotary", "window": 5, "window_in": "decoder", "encoder_layer": "reformer"},
     {"positions": "rotary", "d_k": 5, "attention_dropout": 0.5},
 ]
+# On short sentences in eval mode, the fast forms without C are the plain ones.
+c_and_plain = pytest.mark.parametrize("each_path", ["c", "plain"], indirect=True)
 
 
 def varied_model(vocab, **changes):
@@ -53,6 +55,7 @@ def plain_beam_search(model, source, decode):
 
 
 @pytest.mark.parametrize("changes", VARIANTS)
+@c_and_plain
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(each_path, changes):
     model, sources = small_model(**changes), sentences(4, 11, 7)
@@ -82,6 +85,7 @@ def test_a_window_bounds_the_cache_however_long_the_output():
 
 @pytest.mark.parametrize("changes", VARIANTS[::2])
 @pytest.mark.parametrize(("beam", "alpha"), [(1, 0.6), (4, 0.6), (3, 2.0)])
+@c_and_plain
 def test_batched_equals_single_equals_the_plain_rule(each_path, changes, beam, alpha):
     model, sources = varied_model(12, **changes), sentences(1, 6, 3, 6, 2, vocab=12)
     decode = DecodeConfig(beam=beam, alpha=alpha, max_extra=3)
@@ -91,6 +95,7 @@ def test_batched_equals_single_equals_the_plain_rule(each_path, changes, beam, a
 
 
 @pytest.mark.parametrize("least", [1, 5])
+@c_and_plain
 def test_a_least_length_holds_unless_the_limit_comes_first(each_path, least):
     model, sources = varied_model(12), sentences(1, 6, 3, vocab=12)
     model.decoder[-1].residuals[2].norm.bias.data = 5 * model.embedding.weight.data[EOS]
@@ -102,6 +107,7 @@ def test_a_least_length_holds_unless_the_limit_comes_first(each_path, least):
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.6, 4.0])
+@c_and_plain
 def test_a_wide_beam_equals_exhaustive_search(each_path, alpha):
     decode, found = DecodeConfig(beam=200, alpha=alpha, max_extra=2), []
     targets = [[*ids, EOS] for n in range(5) for ids in itertools.product([4, 5, 6], repeat=n)]
@@ -118,6 +124,7 @@ def test_a_wide_beam_equals_exhaustive_search(each_path, alpha):
     assert alpha < 1 or max(found) > 1
 
 
+@c_and_plain
 def test_a_model_that_never_ends_is_cut_off_past_the_position_table(each_path):
     model = small_model(positions="learned", layers=1)
     model.decoder[0].residuals[2].norm.bias.data = -50 * model.embedding.weight.data[EOS]

@@ -12,18 +12,18 @@ ONE_RUN = """
 import logging, os, sys
 from pathlib import Path
 from studies import add_record, planned
-from ablations.tracking.runs import WandbRunLogger
+from ablations.tracking.runs import WandbRun
 
 logging.basicConfig()
 plan = planned("heads")
 plan.save()
 job, step = plan.jobs[2], int(sys.argv[1])
-logger = WandbRunLogger(job)
-logger.log_metrics({"train/loss": 3.5}, step - 1)
+page = WandbRun(job)
+page.log({"train/loss": 3.5}, step)
 print("started", flush=True)
 sys.stdin.read()
-logger.log_samples(["a <b>"], ["ein"], ["eine"])
-logger.finish(add_record(plan, job) if step == 50 else None)
+page.log_samples(["a <b>"], ["ein"], ["eine"])
+page.finish(add_record(plan, job) if step == 50 else None)
 os._exit(0)
 """
 

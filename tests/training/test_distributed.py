@@ -48,13 +48,12 @@ def test_gradients_are_exchanged_once_a_step_while_the_last_backward_pass_still_
 
 
 class RunShortOfMemory(pl.Callback):
-    """Limits the last rank's memory while its batch is whole, and saves every gradient."""
+    """Starves rank 0 of memory for a whole batch and rank 1 for a half, and saves the gradients."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.usual = resource.getrlimit(resource.RLIMIT_DATA)
-        is_last = trainer.global_rank == trainer.world_size - 1
-        if is_last and trainer.accumulate_grad_batches == 1:
-            spare = 60 * 2**20  # half of what one hidden layer needs
+        if trainer.accumulate_grad_batches == trainer.global_rank + 1:
+            spare = 30 * 2**20  # a hidden layer of half a batch needs twice this
             limit = psutil.Process().memory_info().data + spare
             resource.setrlimit(resource.RLIMIT_DATA, (limit, self.usual[1]))
 
@@ -68,17 +67,16 @@ class RunShortOfMemory(pl.Callback):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_a_run_that_is_out_of_memory_goes_on_with_smaller_micro_batches(caplog, devices):
-    changes = {"model.d_ff": 8192, "train.batch_tokens": 4000 * devices, "train.steps": 1}
+@pytest.mark.slow
+def test_a_run_that_is_out_of_memory_goes_on_with_smaller_micro_batches(caplog):
+    changes = {"model.d_ff": 8192, "train.batch_tokens": 8000, "train.steps": 1}
     config = load_config("toy", SMALL | changes | {"decode.beam": 1, "decode.max_extra": 0})
-    record = ablations.train(
-        config, devices=devices, accelerator="cpu", callbacks=[RunShortOfMemory()]
-    )
-    assert record["provenance"]["micro_tokens"] == 2000
-    assert "out of memory; going on with 2000 tokens a micro-batch" in caplog.text
+    record = ablations.train(config, devices=2, accelerator="cpu", callbacks=[RunShortOfMemory()])
+    assert record["provenance"]["micro_tokens"] == 1000
+    for tokens in (2000, 1000):
+        assert f"out of memory; going on with {tokens} tokens a micro-batch" in caplog.text
     assert not list(Path().glob("results/*/failures/*"))
-    ranks = [record | {"gradients": [torch.load(f"gradient{n}")]} for n in range(devices)]
+    ranks = [record | {"gradients": [torch.load(f"gradient{n}")]} for n in range(2)]
     assert_same_training(ranks, *train(config))
 
 

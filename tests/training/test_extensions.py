@@ -70,6 +70,7 @@ def test_each_run_of_a_sweep_gets_its_own_callbacks_and_its_module_can_be_loaded
     assert ablations.TranslationModule.load_from_checkpoint(best).translate(sources) == translations
 
 
+@pytest.mark.slow
 def test_named_loggers_get_the_records_curve_and_scores():
     loggers = (f"--logger={name}" for name in ("csv", "tensorboard", "own_logger:Mine"))
     run("train", "--config=tiny", *loggers)

@@ -22,6 +22,7 @@ from ablations.sweeps.coordinator import run_sweep
 from ablations.sweeps.files import Sweep, parse_sweep
 from ablations.sweeps.planning import Plan, grid_of, new_trial, search_of, seed_axis
 from ablations.tracking import remote
+from ablations.tracking.runs import replay
 
 EXTENSIONS_VARIABLE = "ABLATIONS_EXTENSIONS"
 """`--backend wandb` names the file of the user's callbacks and loggers in this."""
@@ -59,8 +60,6 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
             job.fail("pruned", cause)  # the checkpoint stays, in case that is wrong
         raise
     if not trained and (outcome := job.outcome()):
-        from ablations.tracking.runs import replay  # it imports Lightning
-
         replay(job, outcome)
 
 

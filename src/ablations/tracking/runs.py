@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from pytorch_lightning.loggers import Logger
 
 from ablations.store import archives
 from ablations.store.files import write_text
@@ -19,16 +18,13 @@ from ablations.tracking.service import ARCHIVE, finish_run, never_failing, start
 _SAMPLES, _TABLE_SECONDS = 10, 3
 
 
-class WandbRunLogger(Logger):
-    """Lightning's own `WandbLogger` may prompt, wait for a dead server, or fail the run."""
-
+class WandbRun:
     def __init__(self, job: Job, *, replay: bool = False) -> None:
-        super().__init__()
-        self._job, self.experiment = job, None
+        self._job, self.run = job, None
         tags = [job.study, *job.sweeps, *["replay"] * replay]
         with never_failing():
             job.folder.mkdir(parents=True, exist_ok=True)
-            self.experiment = start_run(
+            self.run = start_run(
                 job.folder,
                 name=job.name[:128],
                 # A replay repeats a seed that its variant's group has already.
@@ -41,40 +37,27 @@ class WandbRunLogger(Logger):
                 id=None if "WANDB_SWEEP_ID" in os.environ else _lasting_id(job.folder),
             )
 
-    @property
-    def name(self) -> str:
-        return "wandb"
-
-    @property
-    def version(self) -> str:
-        return self._job.id
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The run was started with its whole config."""
-
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Lightning counts steps from 0, where a record and W&B count the steps taken."""
-        if self.experiment:
-            values = {name: value for name, value in metrics.items() if name != "epoch"}
+    def log(self, values: Mapping[str, Any], step: int | None) -> None:
+        if self.run:
             with never_failing():
-                self.experiment.log(values, step=None if step is None else step + 1)
+                self.run.log(dict(values), step=step)
 
     def log_samples(
         self, sources: Sequence[str], translations: Sequence[str], references: Sequence[str]
     ) -> None:
         """Log a few sentences from all over the dev set, the same ones in every run."""
-        if self.experiment:
+        if self.run:
             with never_failing():
                 rows: list[Any] = [*map(list, zip(sources, translations, references, strict=True))]
                 rows = rows[:: max(1, len(rows) // _SAMPLES)][:_SAMPLES]
                 table = wandb.Table(["source", "translation", "reference"], rows)
                 # Unlike numbers, a table makes the client wait for the server.
-                send = partial(self.experiment.log, {"dev/samples": table}, commit=False)
+                send = partial(self.run.log, {"dev/samples": table}, commit=False)
                 within(_TABLE_SECONDS, send)
 
     def finish(self, outcome: Record | Failure | None) -> None:
         """End the run, as a failed one unless there is a record."""
-        if not (run := self.experiment):
+        if not (run := self.run):
             return
         with never_failing():
             if isinstance(outcome, Record):
@@ -90,11 +73,11 @@ class WandbRunLogger(Logger):
 
 def replay(job: Job, outcome: Record | Failure) -> None:
     """Log a run that ended earlier, for a W&B agent that has asked for it."""
-    logger = WandbRunLogger(job, replay=True)
+    page = WandbRun(job, replay=True)
     for point in outcome.curve if isinstance(outcome, Record) else ():
         values = {logged_name(name): value for name, value in point.items()}
-        logger.log_metrics(values, int(values.pop("step")) - 1)
-    logger.finish(outcome)
+        page.log(values, int(values.pop("step")))
+    page.finish(outcome)
 
 
 def _lasting_id(folder: Path) -> str:

@@ -3,7 +3,8 @@
 import logging
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from pytorch_lightning.loggers import Logger
@@ -13,7 +14,7 @@ from ablations.store.checkpoints import Weights, load_weights, save_weights
 from ablations.store.files import is_valid_zip
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record, Study
-from ablations.tracking.runs import WandbRunLogger
+from ablations.tracking.runs import WandbRun
 from ablations.training import extensions
 from ablations.training.callbacks import Diverged, Point, Stopped
 from ablations.training.finished import module_of
@@ -30,6 +31,24 @@ _LOCK_SECONDS = 1
 log = logging.getLogger(__name__)
 
 
+class WandbRunLogger(Logger):
+    """Lightning's own `WandbLogger` may prompt, wait for a dead server, or fail the run."""
+
+    name, version = "wandb", 0
+
+    def __init__(self, wandb_run: WandbRun) -> None:
+        super().__init__()
+        self._wandb_run, self.experiment = wandb_run, wandb_run.run
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The W&B run was started with its whole config."""
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Lightning counts steps from 0, where a record and W&B count the steps taken."""
+        values = {name: value for name, value in metrics.items() if name != "epoch"}
+        self._wandb_run.log(values, None if step is None else step + 1)
+
+
 def run_rank_zero(job: Job, slot: Slot, rank: Rank) -> None:
     """Train and score, and leave a record or a failure unless stopped. It needs its own process.
 
@@ -39,10 +58,10 @@ def run_rank_zero(job: Job, slot: Slot, rank: Rank) -> None:
         if isinstance(job.outcome(), Record):
             return  # another command got there first
         job.remove_partial_files()
-        wandb_logger = WandbRunLogger(job)
+        wandb_run = WandbRun(job)
         outcome: Record | Failure | None = None
         try:
-            outcome = _train_and_score(job, _set_up(job, slot, rank), wandb_logger)
+            outcome = _train_and_score(job, _set_up(job, slot, rank), wandb_run)
         except Stopped as stop:
             log.info("%s", stop)
         except Diverged as error:
@@ -52,7 +71,7 @@ def run_rank_zero(job: Job, slot: Slot, rank: Rank) -> None:
         except Exception as error:
             outcome = _crashed(job, rank, error)
         finally:
-            wandb_logger.finish(outcome)
+            wandb_run.finish(outcome)
 
 
 def run_other_rank(job: Job, slot: Slot, rank: Rank) -> None:
@@ -88,7 +107,7 @@ def _crashed(job: Job, rank: Rank, error: Exception) -> Failure:
     return job.fail("crashed", who + _without_paths(error))
 
 
-def _train_and_score(job: Job, hardware: Hardware, wandb_logger: WandbRunLogger) -> Record:
+def _train_and_score(job: Job, hardware: Hardware, wandb_run: WandbRun) -> Record:
     def report(point: Point) -> None:
         log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
         job.save_progress(point)
@@ -96,18 +115,18 @@ def _train_and_score(job: Job, hardware: Hardware, wandb_logger: WandbRunLogger)
     corpus = prepare(job.config.data)
     callbacks, loggers = extensions.load(job)
     if (weights := load_weights(job.weights)) is None:
-        everyone = [*loggers, wandb_logger]
+        everyone = [*loggers, WandbRunLogger(wandb_run)]
         weights = fit(job.config, corpus, hardware, job.checkpoint, report, callbacks, everyone)
         save_weights(job.weights, weights)
     job.remove_resume_state()
     job.link_shared_weights()
-    record = _score(job, weights, corpus, hardware, wandb_logger)
+    record = _score(job, weights, corpus, hardware, wandb_run)
     _log_final_scores(record, loggers)
     return record
 
 
 def _score(
-    job: Job, weights: Weights, corpus: Prepared, hardware: Hardware, wandb_logger: WandbRunLogger
+    job: Job, weights: Weights, corpus: Prepared, hardware: Hardware, wandb_run: WandbRun
 ) -> Record:
     model = module_of(weights).model.to(hardware.device)
     start = time.perf_counter()
@@ -117,7 +136,7 @@ def _score(
         hypotheses, scores = score(model, held_out, corpus.subwords, job.config.decode)
         save_texts(job.folder, split, held_out, hypotheses)
         if split == "dev":
-            wandb_logger.log_samples(held_out.source_lines, hypotheses, held_out.references)
+            wandb_run.log_samples(held_out.source_lines, hypotheses, held_out.references)
         metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
         sentences |= {f"{split}_{name}": array for name, array in scores.sentences.items()}
     end = weights.curve[-1]
