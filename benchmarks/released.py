@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -9,6 +10,8 @@ import sys
 import tarfile
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ablations import load_config
@@ -19,68 +22,91 @@ from benchmarks.whole_runs import command, records, working_seconds
 RELEASE = "513854d137e55f9acada5b38ff2714897ddc2474"
 ROOT = Path(__file__).parents[1]
 
-_CPU = "--accelerator=cpu"
-_NO_DECODING = ["decode.beam=1", "decode.max_extra=0", "data.test=false"]
-_HIGHER_IS_BETTER = "a second"
+_NO_DECODING = ["decode.beam=1", "decode.max_extra=0"]
+_TINY = ["--config=toy", "train.steps=5", *_NO_DECODING]
+
+Figures = dict[str, float]
 
 
 def compare(rounds: int) -> None:
+    """A ratio is the median over pairs of turns, since speed drifts less within a pair."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or only one side might have its bytecode
     for name in ("multi30k", "toy"):
         prepare(load_config(name).data)
     with tempfile.TemporaryDirectory() as scratch:
         sources = {"released": _unpack_release(Path(scratch, "release")), "now": ROOT / "src"}
-        trained = Path(scratch, "trained")
-        trained.mkdir()
-        command(trained, "train", "--config=quick", _CPU, PYTHONPATH=str(sources["released"]))
-        _measure(sources["now"], trained)  # this builds the kernels, and is not counted
-        figures = {name: defaultdict(list) for name in sources}
-        for turn in range(rounds):
-            for name in sorted(sources, reverse=turn % 2 == 1):
-                for measure, value in _measure(sources[name], trained).items():
-                    figures[name][measure].append(value)
-                    print(f"  {name}, {measure}: {value:,.2f}", file=sys.stderr)
-    for measure in figures["now"]:
-        then, now = (statistics.median(figures[name][measure]) for name in sources)
-        show(measure, f"released {then:,.2f}, now {now:,.2f}")
-        target = {"least": 0.95} if _HIGHER_IS_BETTER in measure else {"most": 1.05}
-        judge(f"{measure}, against the release", now / then, "×", **target)
+        for source in sources.values():  # the first run builds the kernels and the bytecode
+            _turn(_lone_overhead, source)
+        (trained := Path(scratch, "trained")).mkdir()
+        _train(sources["released"], trained, "--config=quick")
+        for measure in (
+            partial(_training, "multi30k", 100),
+            partial(_training, "quick", 150),
+            partial(_training, "toy", 200),
+            partial(_decoding, trained),
+            _lone_overhead,
+            _sweep_overhead,
+        ):
+            figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+            for turn in range(rounds):
+                for side in sorted(sources, reverse=turn % 2 == 1):
+                    for name, value in _turn(measure, sources[side]).items():
+                        figures[name][side].append(value)
+                        print(f"  {side}, {name}: {value:,.2f}", file=sys.stderr)
+            for name, sides in figures.items():
+                _show_ratio(name, sides["released"], sides["now"])
+
+
+def _show_ratio(name: str, released: list[float], now: list[float]) -> None:
+    ratios = [new / old for old, new in zip(released, now, strict=True)]
+    medians = f"released {statistics.median(released):,.2f}, now {statistics.median(now):,.2f}"
+    show(name, f"{medians}; ratios from {min(ratios):.2f} to {max(ratios):.2f}")
+    target = {"least": 0.95} if name.endswith("a second") else {"most": 1.05}
+    judge("  against the release", statistics.median(ratios), "×", **target)
 
 
 def _unpack_release(folder: Path) -> Path:
-    archive = subprocess.check_output(
-        ["git", "archive", RELEASE, "src", "configs", "sweeps"], cwd=ROOT
-    )
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+    git = ["git", "archive", RELEASE, "src", "configs", "sweeps"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(git, cwd=ROOT))) as files:
         files.extractall(folder, filter="data")
     return folder / "src"
 
 
-def _measure(source: Path, trained: Path) -> dict[str, float]:
-    """Take one turn. `trained` has a finished `quick` run, whose weights are decoded again."""
-    figures = {}
+def _turn(measure: Callable[[Path, Path], Figures], source: Path) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(trained, folder, dirs_exist_ok=True)
+        return measure(source, Path(folder))
 
-        def train(*arguments: str) -> tuple[float, dict[str, float]]:
-            seconds, output = command(
-                folder, "train", *arguments, _CPU, "--json", PYTHONPATH=str(source)
-            )
-            return seconds, json.loads(output)["metrics"]
 
-        for config, steps in (("multi30k", 150), ("quick", 200), ("toy", 450)):
-            metrics = train(f"--config={config}", f"train.steps={steps}", *_NO_DECODING)[1]
-            figures[f"training {config}, tokens a second"] = metrics["tokens_per_s"]
-            if config == "multi30k":
-                figures["multi30k, peak memory in MB"] = metrics["peak_memory_mb"]
-        metrics = train("--config=quick", "decode.alpha=0.61")[1]
-        figures["scoring with beam 4, sentences a second"] = (
-            len(dev_set_of(load_config("quick").data).references) / metrics["score_seconds"]
-        )
-        tiny = ["--config=toy", "train.steps=5", *_NO_DECODING]
-        seconds, metrics = train(*tiny)
-        figures["overhead of a lone run, seconds"] = seconds - working_seconds(metrics)
-        sweep = ["sweep", "heads", *tiny, _CPU, "--jobs=1", "--study=s"]
-        seconds, done = command(folder, *sweep, PYTHONPATH=str(source))[0], records(folder, "s")
-        working = sum(working_seconds(record.metrics) for record in done)
-        figures["overhead of a sweep's run, seconds"] = (seconds - working) / len(done)
-    return figures
+def _train(source: Path, folder: Path, *arguments: str) -> tuple[float, Figures]:
+    """Return the seconds that `ablations train` takes, and its record's metrics."""
+    arguments = "train", *arguments, "--accelerator=cpu", "--json"
+    seconds, output = command(folder, *arguments, PYTHONPATH=str(source))
+    return seconds, json.loads(output)["metrics"]
+
+
+def _training(config: str, steps: int, source: Path, folder: Path) -> Figures:
+    _, metrics = _train(source, folder, f"--config={config}", f"train.steps={steps}", *_NO_DECODING)
+    return {
+        f"training {config}, tokens a second": metrics["tokens_per_s"],
+        f"training {config}, peak memory in MB": metrics["peak_memory_mb"],
+    }
+
+
+def _decoding(trained: Path, source: Path, folder: Path) -> Figures:
+    """A variant that differs only in its decoding is scored from the weights in `trained`."""
+    shutil.copytree(trained, folder, dirs_exist_ok=True)
+    _, metrics = _train(source, folder, "--config=quick", "decode.alpha=0.61")
+    sentences = len(dev_set_of(load_config("quick").data).references)
+    return {"scoring with beam 4, sentences a second": sentences / metrics["score_seconds"]}
+
+
+def _lone_overhead(source: Path, folder: Path) -> Figures:
+    seconds, metrics = _train(source, folder, *_TINY)
+    return {"overhead of a lone run, seconds": seconds - working_seconds(metrics)}
+
+
+def _sweep_overhead(source: Path, folder: Path) -> Figures:
+    sweep = "sweep", "heads", *_TINY, "--accelerator=cpu", "--jobs=1", "--study=s"
+    seconds, done = command(folder, *sweep, PYTHONPATH=str(source))[0], records(folder, "s")
+    working = sum(working_seconds(record.metrics) for record in done)
+    return {"overhead of a sweep's run, seconds": (seconds - working) / len(done)}

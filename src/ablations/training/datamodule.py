@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytorch_lightning as pl
@@ -113,9 +113,14 @@ class TranslationDataModule(pl.LightningDataModule):
         return DataLoader(
             _Stream(batches),
             batch_size=None,
+            collate_fn=_unchanged,
             pin_memory=self._device.type == "cuda",
             generator=torch.Generator(),
         )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 class _Stream(IterableDataset[Batch]):

@@ -74,13 +74,13 @@ class TranslationModule(pl.LightningModule):
         step_loss = torch.stack(self._micro_batch_losses).mean()
         self._micro_batch_losses.clear()
         self._unlogged_losses.append(self.trainer.strategy.reduce(step_loss))
-        step = self.global_step + 1
-        interval = self.trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        self._log_training(step, ends_interval=step % interval == 0)
+        step, interval = self.global_step + 1, self.trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
+        # Logging at every step would take a twentieth of a small model's time.
+        if step % interval == 0 or self.trainer.is_last_batch or self.trainer.progress_bar_callback:
+            self._log_training(step, ends_interval=step % interval == 0)
 
     def _log_training(self, step: int, *, ends_interval: bool) -> None:
-        has_bar = self.trainer.progress_bar_callback is not None  # it makes the host wait for a GPU
-        self.log("train/loss", torch.stack(self._unlogged_losses).mean(), prog_bar=has_bar)
+        self.log("train/loss", torch.stack(self._unlogged_losses).mean(), prog_bar=True)
         if ends_interval:
             self.log("train/lr", self.learning_rate(step))
             self._unlogged_losses.clear()
@@ -152,8 +152,11 @@ class TranslationModule(pl.LightningModule):
             torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if not self._micro_batch_losses:  # Lightning would hold the last step's gradients longer
+        if not self._micro_batch_losses:
             self.trainer.optimizers[0].zero_grad()
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        """This is done before the forward pass instead, when the activations need the memory."""
 
     def on_train_epoch_end(self) -> None:
         if self.trainer.max_steps == -1 and self.global_step >= self.config.train.steps:
