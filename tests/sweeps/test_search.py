@@ -251,6 +251,61 @@ def test_a_users_pruner_stops_high_perplexities_though_bleu_is_maximised(sweep, 
     assert not is_best_so_far.all()
 
 
+@pytest.mark.parametrize("method", ["random", "bayes"])
+def test_optunas_hyperband_spares_the_best_though_bleu_is_maximised(sweep, monkeypatch, method):
+    monkeypatch.setattr(MadeUp, "width", 1)
+    write_tiny(DROPOUT, f"method: {method}\nrun_cap: 12\n{METRIC}")
+    sweep(seeds=1, pruner=optuna.pruners.HyperbandPruner(1, 3, 2))
+    states = trials().sort_values("model.dropout").state.tolist()
+    assert states[0] == "complete"
+    assert "pruned" in states
+
+
+class Faulty(optuna.pruners.BasePruner):
+    def prune(self, study, trial):
+        raise KeyError("oops")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pruner": Faulty()}, r"Faulty led to KeyError at test_search.py:\d+ .'oops'"),
+        ({"sampler": optuna.samplers.GridSampler({"model.dropout": [0.5]})}, "GridSampler .* 0.5"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The value")
+def test_a_fault_of_a_users_sampler_or_pruner_is_named_and_spoils_no_table(sweep, options, message):
+    write_tiny("{model.dropout: {min: 0.0, max: 0.3}}", "method: random\nrun_cap: 3")
+    with pytest.raises(RunFailed, match=message):
+        sweep(seeds=1, **options)
+    sweep(seeds=1)
+    assert trials().state.tolist() == ["complete"] * 3
+
+
+def test_a_machine_waits_for_the_draw_of_another_and_counts_it(sweep, workdir, monkeypatch):
+    """The other machine has asked for the last point, and notes which it is while we wait."""
+    storage = f"sqlite:///{workdir}/shared.db"
+    write_tiny(DROPOUT, "method: random\nrun_cap: 1")
+    sweep(seeds=1, storage=storage)
+    (first,), asked = (
+        Study("tiny").trials(),
+        optuna.load_study(study_name=None, storage=storage).ask(),
+    )
+    theirs = first.model_copy(update={"key": "theirs", "number": 1})
+
+    def finish_their_draw(_):
+        for name, value in {
+            "home": "b",
+            "trial": theirs.model_dump_json(),
+            "key": "theirs",
+        }.items():
+            asked.set_user_attr(name, value)
+
+    monkeypatch.setattr("ablations.sweeps.search.time.sleep", finish_their_draw)
+    write_tiny(DROPOUT, "method: random\nrun_cap: 2")
+    assert sweep(seeds=1, storage=storage) == []
+
+
 def test_a_grid_trains_each_point_once_whatever_sampler_and_pruner_it_is_given(sweep, caplog):
     write_tiny("{model.dropout: {values: [0.0, 0.5]}}")
     started = sweep(seeds=1, sampler=Rising(), pruner=optuna.pruners.ThresholdPruner(upper=0))
@@ -292,6 +347,8 @@ def test_a_sweep_may_be_a_dict_and_a_higher_cap_extends_it(sweep):
     assert table3("tiny").group.tolist() == ["base", "few", "few"]
     with pytest.raises(UserError, match=r'the sweep "typo": unknown key "model\.head"'):
         sweep({"name": "typo", "method": "grid", "parameters": {"model.head": {"value": 1}}})
+    with pytest.raises(UserError, match="cannot hold IntDistribution"):
+        sweep(content | {"parameters": {"model.d_ff": optuna.distributions.IntDistribution(1, 9)}})
 
 
 def test_a_storage_that_does_not_work_is_refused_without_its_password(sweep):

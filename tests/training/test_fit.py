@@ -246,13 +246,29 @@ def test_a_users_callback_keeps_its_state_over_a_stop_and_may_be_left_out(data):
     assert torch.equal(weights(trained(data)[0]), weights(with_it))
 
 
-def test_a_run_that_a_callback_ends_early_is_not_taken_for_whole_and_can_go_on(data):
-    changes = {"train.eval_every": 2, "train.average_last": 3}
-    whole = trained(data, changes)[0]
+@pytest.mark.parametrize("mid_step", [False, True])
+def test_a_run_that_a_callback_ends_early_is_not_taken_for_whole_and_can_go_on(
+    data, monkeypatch, mid_step
+):
+    def stop_after_step_4(trainer, *_):
+        trainer.should_stop = trainer.global_step == 4 and not trainer.is_last_batch
+
+    changes, hardware = (
+        {"train.eval_every": 2, "train.average_last": 3},
+        CPU._replace(micro_tokens=50),
+    )
+    whole, whole_curve = trained(data, changes, hardware)
+    monkeypatch.setattr(callbacks, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(callbacks, "_MOST_TIME_SAVING", 1e9)
+    stopping = pl.callbacks.EarlyStopping("dev/ppl", min_delta=1e9, patience=1)
+    if mid_step:
+        stopping = pl.callbacks.LambdaCallback(on_train_batch_end=stop_after_step_4)
     with pytest.raises(EndedEarly, match="at step 4 of 6"):
-        trained(data, changes, callbacks=[pl.callbacks.EarlyStopping("dev/ppl", 0, 1, mode="max")])
-    assert saved_state()["global_step"] == 4
-    assert torch.equal(weights(trained(data, changes)[0]), weights(whole))
+        trained(data, changes, hardware, callbacks=[stopping])
+    assert saved_state()["global_step"] == 3 + mid_step
+    resumed, curve = trained(data, changes, hardware)
+    assert torch.equal(weights(resumed), weights(whole))
+    assert [p["train_loss"] for p in curve] == [p["train_loss"] for p in whole_curve]
 
 
 def test_micro_batches_are_halved_until_they_hold_single_sentences(data):

@@ -14,6 +14,7 @@ import torch
 from models import assert_near
 from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.plugins import MixedPrecision
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from ablations import TranslationDataModule, TranslationModule, UserError, load_config
@@ -32,10 +33,10 @@ pytestmark = [
 ]
 
 
-def fitted(changes=None, ckpt_path=None, **options):
+def fitted(changes=None, ckpt_path=None, kind=TranslationModule, **options):
     config = load_config("toy", SMALL | (changes or {}))
     torch.manual_seed(1)
-    module, data = TranslationModule(config), TranslationDataModule(config)
+    module, data = kind(config), TranslationDataModule(config)
     trainer = pl.Trainer(**QUIET | {"logger": False, "num_sanity_val_steps": 0} | options)
     trainer.fit(module, datamodule=data, ckpt_path=ckpt_path)
     return trainer, module, data
@@ -117,8 +118,63 @@ def test_the_trainer_clips_gradients(options, size):
     assert sizes == pytest.approx([0.01] * 2, rel=1e-3)
 
 
+def test_clipping_under_loss_scaling_acts_on_the_true_gradient():
+    def loss(**options):
+        scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
+        trainer = fitted(max_steps=3, plugins=[scaling], limit_val_batches=0, **options)[0]
+        return trainer.callback_metrics["train/loss"]
+
+    assert loss(gradient_clip_val=100) == loss()
+
+
+class OwnStep(TranslationModule):
+    def __init__(self, config):
+        super().__init__(config)
+        self.save_hyperparameters()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        pass
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+
+class OwnOptimiser(TranslationModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.125)
+
+
+def test_a_subclass_may_override_the_usual_hooks():
+    path = fitted(kind=OwnStep)[0].checkpoint_callback.best_model_path
+    loaded, stock = OwnStep.load_from_checkpoint(path), fitted()[1]
+    torch.testing.assert_close(loaded.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert fitted(kind=OwnOptimiser, max_steps=1)[0].callback_metrics["train/lr"] == 0.125
+
+
+def test_data_in_another_vocabulary_is_refused():
+    module = TranslationModule(load_config("toy", SMALL))
+    other = TranslationDataModule(load_config("toy", SMALL | {"data.vocab_size": 100}))
+    for stage in ("fit", "validate"):
+        with pytest.raises(UserError, match="vocabulary is not the model's"):
+            getattr(pl.Trainer(**QUIET, logger=False), stage)(module, datamodule=other)
+
+
+@pytest.mark.parametrize("options", [{"val_check_interval": 5}, {"overfit_batches": 1}])
+def test_an_option_that_would_be_ignored_is_refused(options):
+    with pytest.raises(UserError, match=next(iter(options))):
+        fitted(**options)
+
+
+@pytest.mark.parametrize("kind", [TranslationModule, TranslationDataModule])
+def test_a_config_may_be_a_name_or_a_dict_and_is_checked(kind):
+    assert kind("toy").config == load_config("toy")
+    with pytest.raises(UserError, match="does not divide"):
+        kind({"model": {"heads": 7}})
+
+
 def test_without_max_steps_the_config_ends_the_training_and_with_more_the_cooldown_waits():
     assert fitted()[0].global_step == 8
+    assert fitted(min_steps=9, max_epochs=50)[0].global_step == 9
     trainer, module, _ = fitted(max_steps=12)
     longer = module.config.train.model_copy(update={"steps": 12})
     assert trainer.global_step == 12

@@ -23,6 +23,14 @@ def read_config(name: str | Path) -> Config:
     return _read_config_file(find_yaml(name, "config"), ())
 
 
+def as_config(given: Config | Mapping[str, Any] | str | Path) -> Config:
+    """Read a config by name or path, or check an object, which `model_copy` may have altered."""
+    if isinstance(given, str | Path):
+        return read_config(given)
+    content = given.model_dump(warnings=False) if isinstance(given, Config) else given
+    return apply_changes(Config(), read_changes(content, "config"))
+
+
 def _read_config_file(path: Path, children: tuple[Path, ...]) -> Config:
     content = read_mapping(path)
     base = Config()

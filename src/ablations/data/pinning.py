@@ -173,7 +173,7 @@ def _states(location: Location, key: str) -> list[tuple[int, int, int, int]]:
 
 
 def _locate(pin: str, key: str) -> Location:
-    """Of two notes, the later is the likelier to be right."""
+    """Find the files of a pin. Of two notes, the later is the likelier to be right."""
     notes = [note for f in (cache_folder() / "files", NEARBY) if (note := _note(f, pin)).exists()]
     location = _first_valid(sorted(notes, key=lambda note: -note.stat().st_mtime_ns))
     if location is None:
@@ -185,7 +185,7 @@ def _locate(pin: str, key: str) -> Location:
 
 
 def _changed(location: Location, key: str) -> DataUnavailable:
-    """The first line goes into a failure under `results/`, so the paths come after it."""
+    """Describe changed files. The first line may get published, so the paths come after it."""
     names = "".join(f"\n  {name}" for part in location.parts for name in part)
     return DataUnavailable(
         f'"data.{key}" has changed since its runs were planned; '

@@ -44,10 +44,10 @@ def table3(results: Results) -> Table:
     first_of_group = ["" if group == above else group for above, group in pairwise(["", *groups])]
     short = replace(table, cells=_cells({"group": first_of_group} | varied | scores))
     if len(split_columns(short, TERMINAL_WIDTH)) > 1:
-        # Each of several grids must name its rows, and the names say what else a row changes.
-        varied.pop(_OTHER, None)
+        # A name says what the settings would, and the verdict must be in the first grid.
         names = {"variant": [row["variant"] for row in rows]}
-        short = _under_headings(table, names | varied | scores)
+        costs = {name: scores.pop(name) for name in ("params", "cost")}
+        short = _under_headings(table, names | scores | costs)
     return replace(table, for_terminal=short)
 
 

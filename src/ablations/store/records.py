@@ -105,9 +105,9 @@ class Record(Outcome):
 
     metrics: dict[str, int | float]
     vocabulary: str
-    """This is a hash of the pieces, which perplexities must share to be compared."""
+    """Perplexities can be compared only if they share this hash of the pieces."""
     signature: str
-    """This is sacreBLEU's signature."""
+    """sacreBLEU's signature says how the BLEU was taken."""
     curve: list[dict[str, int | float]]
     provenance: dict[str, Any]
 

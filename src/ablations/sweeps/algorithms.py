@@ -33,6 +33,16 @@ def sampler_for(sweep: Sweep, past: Sequence[Trial], number: int) -> BaseSampler
     return ImputingTPESampler(sweep.goal, min(10, max(3, (sweep.run_cap or 30) // 3)), seed)
 
 
+class View:
+    """Stands for one of Optuna's objects, with some of its methods replaced."""
+
+    def __init__(self, original: Any, **methods: Any) -> None:
+        vars(self).update(methods, _original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 class ImputingTPESampler(TPESampler):
     """TPE overlooks failed trials, and would draw them again. This gives them scores, as W&B does.
 
@@ -49,9 +59,9 @@ class ImputingTPESampler(TPESampler):
     def sample_independent(self, study: optuna.Study, *args: Any) -> Any:
         return super().sample_independent(self._with_imputed_scores(study), *args)
 
-    def _with_imputed_scores(self, study: optuna.Study) -> optuna.Study:
+    def _with_imputed_scores(self, study: optuna.Study) -> Any:
         """Return a view of the study in which every trial is complete. Nothing is stored."""
-        goal, trials = self._goal, [*latest_trials(study).values()]
+        goal, trials = self._goal, [*latest_trials(study.get_trials(deepcopy=False)).values()]
         scores = [trial.values[0] for trial in trials if trial.state == TrialState.COMPLETE]
         scores.sort(reverse=goal.maximize)
 
@@ -63,9 +73,7 @@ class ImputingTPESampler(TPESampler):
             return trial
 
         shown = [*map(completed, trials)] if len(scores) >= self._scores_needed else []
-        view = copy.copy(study)
-        view._get_trials = lambda *_, **__: shown  # type: ignore[method-assign]
-        return view
+        return View(study, _get_trials=lambda *_, **__: shown)
 
 
 class WandbHyperbandPruner(BasePruner):
@@ -83,20 +91,21 @@ class WandbHyperbandPruner(BasePruner):
         if rung is None:
             return False
         sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1  # so that low is good
-        curves = (each.intermediate_values for each in latest_trials(study).values())
+        trials = latest_trials(study.get_trials(deepcopy=False)).values()
+        curves = (each.intermediate_values for each in trials)
         at_rung = sorted(sign * curve[rung] for curve in curves if rung in curve)
         own = {step: sign * value for step, value in trial.intermediate_values.items()}
         return (own[rung] if strict else min(own.values())) > at_rung[int(len(at_rung) / eta)]
 
 
-def latest_trials(study: optuna.Study) -> dict[str, FrozenTrial]:
+def latest_trials(trials: Sequence[FrozenTrial]) -> dict[str, FrozenTrial]:
     """Return Optuna's trial for each of our trials' keys. One that was tried again has several.
 
     A draw that was interrupted or lost a race has no key, or in earlier releases another's turn.
     """
     return {
         trial.user_attrs["key"]: trial
-        for trial in study.get_trials(deepcopy=False)
+        for trial in trials
         if "key" in trial.user_attrs and trial.user_attrs.get("turn") in (None, trial.number)
     }
 

@@ -93,14 +93,14 @@ class Sweep:
 
     @property
     def draws(self) -> list[dict[str, Any]]:
-        """These are a grid's draws, in W&B's order."""
+        """A grid draws every combination, in W&B's order."""
         keys = [parameter.key for parameter in self.parameters]
         grid = itertools.product(*(parameter.draws for parameter in self.parameters))
         return [dict(zip(keys, each, strict=True)) for each in itertools.islice(grid, self.run_cap)]
 
     @property
     def points(self) -> list[list[Change]]:
-        """These are the changes that each of a grid's points makes."""
+        """Each of a grid's points is a list of changes to the base."""
         return [self.changes(self.point(drawn)) for drawn in self.draws]
 
     def point(self, drawn: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,8 +135,17 @@ def read_sweeps(sources: Iterable[SweepSource]) -> list[Sweep]:
 
 
 def _parse_mapping(given: Mapping[str, Any]) -> Sweep:
-    """Without a `name`, a sweep is named after what it varies, so that a higher cap extends it."""
-    content = to_jsonable_python(given, fallback=lambda value: np.asarray(value).tolist())
+    """Parse a dict. Without a `name` it is named for its parameters, so a higher cap extends it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic | range):
+            return np.asarray(value).tolist()
+        raise UserError(
+            f"a sweep cannot hold {value!r}; write it as in a sweep file, such as "
+            '{"min": 0.0, "max": 0.3} or {"values": [1, 4]}'
+        )
+
+    content = to_jsonable_python(given, fallback=plain)
     name = content.get("name") or f"sweep-{digest([content.get('parameters')], 6)}"
     if not isinstance(name, str) or not is_plain_name(name) or len(name.encode()) > 100:
         raise UserError(f'"{name}" cannot name a sweep; use a file name such as my-sweep')

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ablations.config import identity
-from ablations.config.changes import Change, apply_changes, read_changes, read_config
+from ablations.config.changes import Change, apply_changes, as_config, read_config
 from ablations.config.paths import READING_KEYS
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import GROUPS, find_yaml, known_names
@@ -218,11 +218,8 @@ def choose_base(
     config: str | Path | Config, overrides: Sequence[Change], study: str | None
 ) -> tuple[Study, Config]:
     """Return the study and its base config, with pinned files and still with its own seed."""
-    if isinstance(config, Config):  # it may have been altered, unchecked, with `model_copy`
-        written = apply_changes(Config(), read_changes(config.model_dump(warnings=False), "config"))
-        name = _name_of(written)
-    else:
-        written, name = read_config(config), find_yaml(config, "config").stem
+    written = as_config(config)
+    name = _name_of(written) if isinstance(config, Config) else find_yaml(config, "config").stem
     for change in overrides:
         if change.key == "seed":
             raise UserError(f"{change.place}: a sweep's base has no seed; use --seeds N")

@@ -82,7 +82,7 @@ def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig
 
 
 def _refuse_paths_in_search(sweep: Sweep) -> None:
-    """A trial is stored as it was drawn, and would keep its score after the file had changed."""
+    """Refuse files as a search's values: a trial would keep its score after its file changed."""
     for parameter in sweep.parameters if sweep.is_search else ():
         for value in parameter.spec.get("values", [parameter.spec.get("value", {})]):
             for key, written, place in parameter.changes(value):
@@ -99,7 +99,7 @@ def _plan_or_fall_back(
     config: ConfigSource | None,
     study: str | None,
 ) -> Plan:
-    """A named config never falls back: its missing data is an error when the plan is run."""
+    """Plan on the synthetic corpus if no config is named and Multi30k cannot be had."""
     plan = make_plan(DEFAULT if config is None else config, study)
     if config is None and plan.base.config.data.corpus == "multi30k":
         try:
@@ -143,7 +143,7 @@ def preflight(plan: Plan, *, retry: bool) -> None:
 
 
 def _mention_edited_layers(plan: Plan) -> None:
-    """A run's id holds the name of a user's layer, not its code."""
+    """Warn of a user's layer that was edited, since a run's id holds its name and not its code."""
     outdated: Counter[str] = Counter()
     for job in plan.jobs:
         if job.config.model.has_plugin and (record := plan.study.record(job.id)):

@@ -9,6 +9,7 @@ import logging
 import math
 import random
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,8 +20,10 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.pruners import BasePruner, NopPruner
 from optuna.samplers import BaseSampler, RandomSampler
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from ablations.config import plugins
 from ablations.errors import UserError
 from ablations.launch.options import Options
 from ablations.store import archives
@@ -28,7 +31,7 @@ from ablations.store.files import read_if_valid
 from ablations.store.jobs import Job
 from ablations.store.records import Record, Search, Study, Trial
 from ablations.store.trials import TrialResult, distributions, trial_result, trials_of
-from ablations.sweeps.algorithms import WandbHyperbandPruner, latest_trials, sampler_for
+from ablations.sweeps.algorithms import View, WandbHyperbandPruner, latest_trials, sampler_for
 from ablations.sweeps.files import Goal
 from ablations.sweeps.planning import Plan, new_trial, trial_jobs
 from ablations.sweeps.states import is_settled
@@ -36,6 +39,8 @@ from ablations.sweeps.storage import Storage
 
 OPEN_AT_ONCE = 8
 _MOST_IDLE_DRAWS = 200
+_LONGEST_DRAW_SECONDS = 30
+"""Another machine's draw that takes longer than this is taken to have been interrupted."""
 _STATES = {
     "open": TrialState.RUNNING,
     "complete": TrialState.COMPLETE,
@@ -56,6 +61,7 @@ class SearchDriver:
         self._retry = options.retry
         self._sampler = None if sweep.method == "grid" else options.sampler
         self.pruner = options.pruner or (sweep.hyperband and WandbHyperbandPruner(sweep.hyperband))
+        self._users_own = [each for each in (self._sampler, options.pruner) if each]
         self._most_open: float = math.inf
         if sweep.method == "bayes" or self._sampler:  # points drawn at once would learn nothing
             self._most_open = max(2, (sweep.run_cap or 4 * OPEN_AT_ONCE) // 4)
@@ -93,8 +99,9 @@ class SearchDriver:
         """Ask for one more point. Return False if the search is over or should wait for scores."""
         with self._guarded():
             while self._may_draw and self._optuna and len(self._open) < self._most_open:
-                self._optuna.fail_interrupted_draws()
                 elsewhere = self._synchronise()
+                if self._optuna.wait_for_other_draws():
+                    continue
                 past = [*(result.trial for result in self._results.values()), *elsewhere]
                 past.sort(key=lambda trial: trial.number)
                 # The lowest number that is free, so that a trial which was lost is drawn again.
@@ -213,8 +220,21 @@ class SearchDriver:
         except UserError:
             raise
         except Exception as error:
-            self._optuna, self.trouble = None, self._storage.explain(error)
+            self._optuna, self.trouble = None, self._explain(error)
             log.warning('%s; the search "%s" draws no more', self.trouble, self._search.name)
+
+    def _explain(self, error: Exception) -> str:
+        """Blame the storage for what was raised in it, and otherwise a user's sampler or pruner."""
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+        is_stored = any(name.startswith(("optuna.storages", "sqlalchemy")) for name in modules)
+        if is_stored or isinstance(error, OSError) or not self._users_own:
+            return self._storage.explain(error)
+        names = " or ".join(type(each).__name__ for each in self._users_own)
+        problem = f"{names} led to {plugins.explain(error, modules[-1])}"
+        if self._sampler and any("choices" in axis for axis in self._search.axes.values()):
+            problem += "; a sampler sees listed values as their JSON text"
+        return problem
 
 
 class _OptunaStudy:
@@ -234,10 +254,13 @@ class _OptunaStudy:
         self._study.pruner = pruner or NopPruner()
         # A pruner goes by the study's direction. The reported values have one of their own: the
         # perplexity stands in for a BLEU that exists only at the end.
-        self._curves = self._study.with_direction(maximize=watched.maximize)
-        self._curves.sampler = RandomSampler()
+        direction = StudyDirection.MAXIMIZE if watched.maximize else StudyDirection.MINIMIZE
+        view: Any = View(storage.backend, get_study_directions=lambda _: [direction])
+        self._curves = optuna.Study(self._study.study_name, view, RandomSampler(), pruner)
         self._trials: dict[str, FrozenTrial] = {}
         self._count = 0
+        self._drawing: list[int] = []
+        """These trials have been asked for, and do not yet say which point they are."""
 
     @property
     def is_exhausted(self) -> bool:
@@ -248,27 +271,33 @@ class _OptunaStudy:
     ) -> Trial | None:
         """Draw a trial. Return None if another machine has drawn one since `fetch_trials`."""
         self._study.sampler = sampler
-        with suppress(
-            UpdateFinishedTrialError
-        ):  # another machine took this for an interrupted draw
+        with suppress(UpdateFinishedTrialError):  # another machine has given up on this draw
             asked = self._study.ask(self._space)
             if asked.number > self._count:
-                self._study.tell(asked, state=TrialState.FAIL, skip_if_finished=True)
+                self._finish(asked.number, TrialState.FAIL)
                 return None
+            # Optuna only warns of a value outside its distribution, where this raises.
+            optuna.trial.create_trial(value=0, params=asked.params, distributions=self._space)
             trial = make_trial(asked.params)
             for name, value in self._user_attrs(trial).items():
                 asked.set_user_attr(name, value)
             return trial
         return None
 
-    def fail_interrupted_draws(self) -> None:
-        for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-            if "key" not in trial.user_attrs:
-                self._finish(trial.number, TrialState.FAIL)
+    def wait_for_other_draws(self) -> bool:
+        """Return whether `fetch_trials` met draws in progress, once those are whole or failed."""
+        # Without a database, the lock that we hold shows that no one else is drawing.
+        deadline = time.monotonic() + _LONGEST_DRAW_SECONDS * self._storage.is_shared
+        for number in self._drawing:
+            while _is_being_drawn(self._study.get_trials(deepcopy=False)[number]):
+                if time.monotonic() >= deadline:
+                    self._finish(number, TrialState.FAIL)
+                time.sleep(0.05)
+        return bool(self._drawing)
 
     def report(self, trial: Trial, curve: Sequence[float]) -> optuna.Trial:
         """Report the new values of a trial's curve. One that had failed is entered anew."""
-        stored = latest_trials(self._study).get(trial.key)
+        stored = latest_trials(self._study.get_trials(deepcopy=False)).get(trial.key)
         if stored is None or stored.state.is_finished():
             attrs = self._user_attrs(trial)
             self._study.add_trial(
@@ -279,7 +308,7 @@ class _OptunaStudy:
                     user_attrs=attrs,
                 )
             )
-            stored = latest_trials(self._study)[trial.key]
+            stored = latest_trials(self._study.get_trials(deepcopy=False))[trial.key]
         running = optuna.Trial(self._curves, stored._trial_id)
         with suppress(UpdateFinishedTrialError):  # another command has closed it
             for step in range(len(stored.intermediate_values) + 1, len(curve) + 1):
@@ -305,8 +334,9 @@ class _OptunaStudy:
 
     def fetch_trials(self, known: Collection[str]) -> list[Trial]:
         """Store the trials that this disk lacks, and return those that are still elsewhere."""
-        self._count = len(self._study.get_trials(deepcopy=False))
-        self._trials, elsewhere = latest_trials(self._study), []
+        snapshot, elsewhere = self._study.get_trials(deepcopy=False), []
+        self._count, self._trials = len(snapshot), latest_trials(snapshot)
+        self._drawing = [trial.number for trial in snapshot if _is_being_drawn(trial)]
         for key in self._trials.keys() - set(known):
             attrs, is_finished = self._trials[key].user_attrs, self._trials[key].state.is_finished()
             trial = Trial.model_validate_json(attrs["trial"])
@@ -330,5 +360,9 @@ class _OptunaStudy:
             self._study.tell(number, score, state, skip_if_finished=True)
 
     def _user_attrs(self, trial: Trial) -> dict[str, str]:
-        """The key comes last, as it marks a draw as whole."""
+        """Return what Optuna keeps of a trial. The key comes last, as it marks a draw as whole."""
         return {"home": self._storage.home, "trial": trial.model_dump_json(), "key": trial.key}
+
+
+def _is_being_drawn(trial: FrozenTrial) -> bool:
+    return trial.state == TrialState.RUNNING and "key" not in trial.user_attrs

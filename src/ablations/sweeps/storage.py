@@ -1,6 +1,5 @@
 """Optuna's storage, a journal in the study's folder or a database, and the grids' view in it."""
 
-import copy
 import logging
 import re
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import optuna
 from filelock import FileLock
@@ -57,12 +56,6 @@ class AskAndTellStudy(optuna.Study):
         """A sampler that has no more points calls this, which Optuna allows only in `optimize`."""
         self.was_stopped = True
 
-    def with_direction(self, *, maximize: bool) -> Self:
-        """Return a view of the same trials, which stores nothing of its direction."""
-        view = copy.copy(self)
-        view._directions = [_direction(maximize)]
-        return view
-
 
 class Storage:
     def __init__(self, plan: Plan, url: str | None) -> None:
@@ -74,7 +67,7 @@ class Storage:
         self.name = _without_password(url) if url else str(self._journal)
         self.lock = FileLock(self._runs / "optuna.lock")
         """This keeps out the other commands that see this disk."""
-        self._storage: Any = self._connect(url) if url else None
+        self.backend: Any = self._connect(url) if url else None
         # A database may serve many studies, of which some share a name but not a base.
         base = run_id(plan.base.config, plan.base.fingerprint)[:6]
         self._prefix = f"{plan.study.name}-{base}/" if url else ""
@@ -91,25 +84,26 @@ class Storage:
     def load_study(self, name: str, *, maximize: bool) -> AskAndTellStudy:
         """Load the study, which is created if it is new."""
         with self.lock:
-            self._storage = self._storage or self._open_journal()
-        name, direction = self._prefix + name, _direction(maximize)
+            self.backend = self.backend or self._open_journal()
+        name = self._prefix + name
+        direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
         _retrying(
             lambda: optuna.create_study(
-                storage=self._storage, study_name=name, direction=direction, load_if_exists=True
+                storage=self.backend, study_name=name, direction=direction, load_if_exists=True
             )
         )
-        return AskAndTellStudy(name, self._storage)
+        return AskAndTellStudy(name, self.backend)
 
     def save_archive(self, key: str, archive: bytes) -> None:
         """Keep a trial's results for other machines. `user_attrs` hold only 64 kB on MySQL."""
         table, key = self._archives, digest([self._prefix, key], 32)
-        with self._storage.engine.begin() as connection:
+        with self.backend.engine.begin() as connection:
             connection.execute(table.delete().where(table.c.trial == key))
             connection.execute(table.insert().values(trial=key, archive=archive))
 
     def load_archive(self, key: str) -> bytes | None:
         table, key = self._archives, digest([self._prefix, key], 32)
-        with self._storage.engine.connect() as connection:
+        with self.backend.engine.connect() as connection:
             row = connection.execute(table.select().where(table.c.trial == key)).first()
         return row.archive if row else None
 
@@ -127,7 +121,7 @@ class Storage:
             Column("trial", String(32), primary_key=True),
             Column("archive", LargeBinary(2**32 - 1)),
         )
-        _retrying(lambda: table.create(self._storage.engine, checkfirst=True))
+        _retrying(lambda: table.create(self.backend.engine, checkfirst=True))
         return table
 
     def _connect(self, url: str) -> RDBStorage:
@@ -234,10 +228,6 @@ class _GridView:
                 state=state, value=score, params=params, distributions=self._space, user_attrs=attrs
             )
         )
-
-
-def _direction(maximize: bool) -> StudyDirection:
-    return StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
 
 
 def _retrying(step: Callable[[], T]) -> T:

@@ -82,7 +82,7 @@ class LearningCurve(pl.Callback):
             self._publish(trainer)
 
     def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
-        if trainer.global_step not in self._eval_steps:  # a user's callback is ending the run
+        if not trainer.is_last_batch:  # a user's callback is ending the run
             return
         if not math.isfinite(module.dev_ppl):
             raise Diverged(trainer.global_step, f"the dev perplexity is {module.dev_ppl}")
@@ -101,6 +101,16 @@ class LearningCurve(pl.Callback):
         self._report(self._point)
 
 
+class FreeGradients(pl.Callback):
+    """Lightning keeps a step's gradients through the next forward pass, when memory is shortest."""
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, module: pl.LightningModule, batch: Batch, batch_idx: int
+    ) -> None:
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            trainer.optimizers[0].zero_grad()
+
+
 class AverageLast(pl.Callback):
     """Leaves the model with the mean of its last checkpoints (section 6.1)."""
 
@@ -115,7 +125,7 @@ class AverageLast(pl.Callback):
         self._total = state["total"]
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        if trainer.global_step in self._steps:
+        if trainer.is_last_batch and trainer.global_step in self._steps:
             for name, weight in module.state_dict().items():
                 self._total[name] = self._total.get(name, 0) + weight.cpu()
 
@@ -177,19 +187,15 @@ class Resumable(pl.Callback):
         stopping, is_due = self._group.any(self._stopping, start >= self._next_save)
         if not (stopping or is_due):
             return
-        self.save(trainer)
-        if stopping:
-            raise Stopped(f"stopped and saved at step {trainer.global_step}")
-        pause = (time.monotonic() - start) / _MOST_TIME_SAVING
-        self._next_save = time.monotonic() + max(SAVE_EVERY_SECONDS, pause)
-
-    def save(self, trainer: pl.Trainer) -> None:
-        """Every rank calls this."""
-        device = self._hardware.device
+        device = module.device
         self._random_states = self._group.gather(
             {device.type: dropout_generator(device).get_state()}
         )
         trainer.save_checkpoint(self._path, weights_only=False)
+        if stopping:
+            raise Stopped(f"stopped and saved at step {trainer.global_step}")
+        pause = (time.monotonic() - start) / _MOST_TIME_SAVING
+        self._next_save = time.monotonic() + max(SAVE_EVERY_SECONDS, pause)
 
     def _stop_soon(self, *_: object) -> None:
         self._stopping = True

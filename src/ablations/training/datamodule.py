@@ -1,7 +1,7 @@
 """The LightningDataModule: a corpus as batches of packed sentences."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ablations.config.schema import Config
+from ablations.config.changes import as_config
+from ablations.config.schema import Config, TrainConfig
 from ablations.data.batching import Sentences, scoring_batches, split_evenly, training_batches
 from ablations.data.prepared import Prepared, prepare
+from ablations.errors import UserError
 from ablations.model.packing import Packed
 from ablations.training.scoring import scoring_tokens
 
@@ -34,6 +36,13 @@ class Batch(NamedTuple):
         return self._replace(source=self.source.to(device), target=self.target.to(device))
 
 
+def last_step(trainer: pl.Trainer | None, train: TrainConfig) -> int:
+    """Return where the training ends: as the Trainer says, or else as the config does."""
+    if trainer is None:
+        return train.steps
+    return trainer.max_steps if trainer.max_steps > 0 else max(train.steps, trainer.min_steps or 0)
+
+
 class TranslationDataModule(pl.LightningDataModule):
     """A config's corpus, for any `Trainer`.
 
@@ -42,9 +51,9 @@ class TranslationDataModule(pl.LightningDataModule):
     Lightning's epochs is `train.eval_every` steps, and ends with a validation.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config | Mapping[str, Any] | str) -> None:
         super().__init__()
-        self.config = config
+        self.config = as_config(config)
         self._steps: Iterator[np.ndarray] | None = None
         self._next_step = 0
 
@@ -54,6 +63,21 @@ class TranslationDataModule(pl.LightningDataModule):
 
     def prepare_data(self) -> None:
         self.corpus  # noqa: B018  # this fills the cache, which the other ranks then read
+
+    def setup(self, stage: str) -> None:
+        """Refuse the options that Lightning would ignore, as it cannot know an epoch's length."""
+        trainer: Any = self.trainer
+        if stage != "fit" or trainer is None:
+            return
+        if trainer.overfit_batches:
+            raise UserError('overfit_batches cannot repeat a stream; lower "data.train_fraction"')
+        interval = trainer.val_check_interval if trainer.check_val_every_n_epoch else None
+        epoch = self.config.train.eval_every * trainer.accumulate_grad_batches
+        if isinstance(interval, int) and interval > epoch:
+            raise UserError(
+                f"val_check_interval is {interval}, but an epoch has {epoch} batches, so nothing "
+                'would be validated; set "train.eval_every" instead'
+            )
 
     def train_dataloader(self) -> DataLoader[Batch]:
         return self._loader(self._training_epoch)
@@ -69,7 +93,7 @@ class TranslationDataModule(pl.LightningDataModule):
         source, target, train = self.corpus.source, self.corpus.target, self.config.train
         trainer = self.trainer
         first = trainer.global_step if trainer else self._next_step
-        last = trainer.max_steps if trainer and trainer.max_steps > 0 else train.steps
+        last = last_step(trainer, train)
         if self._steps is None or first != self._next_step:  # at the start, or after a resume
             order = training_batches(
                 source.lengths, target.lengths, train.batch_tokens, self.config.seed

@@ -24,6 +24,7 @@ from ablations.training.callbacks import (
     LOG_EVERY,
     AverageLast,
     Diverged,
+    FreeGradients,
     LearningCurve,
     Point,
     Resumable,
@@ -91,7 +92,7 @@ def fit(
         max_steps=train.steps,
         accumulate_grad_batches=micro_batches,
         num_sanity_val_steps=0,
-        callbacks=[resumable, curve, AverageLast(train), *callbacks],
+        callbacks=[resumable, curve, AverageLast(train), FreeGradients(), *callbacks],
         logger=list(loggers) or False,
         log_every_n_steps=LOG_EVERY,
         plugins=[ForkedEnvironment(rank), resume_file],
@@ -109,7 +110,6 @@ def fit(
             raise OutOfMemory(half) from error
         raise
     if trainer.global_step < train.steps:
-        resumable.save(trainer)
         raise EndedEarly(
             f"a callback ended the run at step {trainer.global_step} of {train.steps}; repeat it "
             'without that callback, or lower "train.steps"'

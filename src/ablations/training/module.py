@@ -10,6 +10,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ablations.config.changes import as_config
 from ablations.config.schema import Config, TrainConfig
 from ablations.data.held_out import encode_lines
 from ablations.data.pinning import pin
@@ -21,7 +22,7 @@ from ablations.model.loss import label_smoothed_loss, token_nll
 from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
 from ablations.training import scoring
-from ablations.training.datamodule import Batch
+from ablations.training.datamodule import Batch, TranslationDataModule, last_step
 
 
 def learning_rate(step: int, d_model: int, train: TrainConfig) -> float:
@@ -36,11 +37,14 @@ def learning_rate(step: int, d_model: int, train: TrainConfig) -> float:
 
 
 class TranslationModule(pl.LightningModule):
-    """A Transformer for any `Trainer`. It logs `train/loss`, `train/lr` and `dev/ppl`."""
+    """A Transformer for any `Trainer`. It logs `train/loss`, `train/lr` and `dev/ppl`.
 
-    def __init__(self, config: Config | Mapping[str, Any]) -> None:
+    To train on another objective, override `loss`.
+    """
+
+    def __init__(self, config: Config | Mapping[str, Any] | str) -> None:
         super().__init__()
-        config = Config.model_validate(config)
+        config = as_config(config)
         # A user's own SentencePiece model decides the size of the vocabulary.
         self.config = config.model_copy(update={"data": pin(config.data)})
         self.save_hyperparameters({"config": self.config.model_dump(mode="json")})
@@ -50,6 +54,7 @@ class TranslationModule(pl.LightningModule):
         self.dev_ppl = torch.nan
         """The last perplexity, in double precision. `self.log` rounds it to single."""
         self._compiled = False
+        self._last_lr = 0.0
         self._micro_batch_losses: list[Tensor] = []
         self._unlogged_losses: list[Tensor] = []
         self._dev_nll = self._dev_tokens = 0.0
@@ -71,18 +76,21 @@ class TranslationModule(pl.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Log the mean loss over all ranks, and over the steps since the loggers last wrote."""
+        if not self._micro_batch_losses:  # a subclass has its own `training_step`, and logs there
+            return
+        self._last_lr = optimizer.param_groups[0]["lr"]
         step_loss = torch.stack(self._micro_batch_losses).mean()
         self._micro_batch_losses.clear()
         self._unlogged_losses.append(self.trainer.strategy.reduce(step_loss))
         step, interval = self.global_step + 1, self.trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
         # Logging at every step would take a twentieth of a small model's time.
         if step % interval == 0 or self.trainer.is_last_batch or self.trainer.progress_bar_callback:
-            self._log_training(step, ends_interval=step % interval == 0)
+            self._log_training(ends_interval=step % interval == 0)
 
-    def _log_training(self, step: int, *, ends_interval: bool) -> None:
+    def _log_training(self, *, ends_interval: bool) -> None:
         self.log("train/loss", torch.stack(self._unlogged_losses).mean(), prog_bar=True)
         if ends_interval:
-            self.log("train/lr", self.learning_rate(step))
+            self.log("train/lr", self._last_lr)
             self._unlogged_losses.clear()
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
@@ -100,7 +108,7 @@ class TranslationModule(pl.LightningModule):
         self.dev_ppl = (totals[0] / totals[1]).exp().item()
         self.log("dev/ppl", self.dev_ppl, prog_bar=True, sync_dist=True)
         if self._unlogged_losses and self.trainer.state.fn == "fit":
-            self._log_training(self.global_step, ends_interval=True)
+            self._log_training(ends_interval=True)
 
     def predict_step(self, batch: Sequence[str], batch_idx: int) -> list[str]:
         return self.translate(batch)
@@ -118,10 +126,10 @@ class TranslationModule(pl.LightningModule):
         return vocabulary_of(self.config.data, self.vocabulary)
 
     def learning_rate(self, step: int) -> float:
-        """Return the learning rate. A later `max_steps` than `train.steps` delays the cooldown."""
+        """Return the learning rate. Training beyond `train.steps` delays the cooldown."""
         train = self.config.train
-        if self._trainer and self._trainer.max_steps > train.steps:
-            train = train.model_copy(update={"steps": self._trainer.max_steps})
+        if (last := last_step(self._trainer, train)) > train.steps:
+            train = train.model_copy(update={"steps": last})
         return learning_rate(step, self.config.model.d_model, train)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
@@ -132,7 +140,9 @@ class TranslationModule(pl.LightningModule):
                 {"params": [w for w in self.parameters() if w.ndim > 1], "weight_decay": decay},
                 {"params": [w for w in self.parameters() if w.ndim <= 1], "weight_decay": 0.0},
             ]
-        adam = torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=True)
+        # Under fp16's loss scaling, Lightning would leave a fused optimiser's gradients scaled.
+        fused = not (self._trainer and getattr(self._trainer.precision_plugin, "scaler", None))
+        adam = torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=fused)
         schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: self.learning_rate(n + 1))
         return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -151,19 +161,31 @@ class TranslationModule(pl.LightningModule):
         elif max_norm := gradient_clip_val or self.config.train.clip_norm:
             torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm)
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if not self._micro_batch_losses:
-            self.trainer.optimizers[0].zero_grad()
+    def on_train_start(self) -> None:
+        self._check_vocabulary()
 
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        """This is done before the forward pass instead, when the activations need the memory."""
+    def on_validation_start(self) -> None:
+        self._check_vocabulary()
+
+    def _check_vocabulary(self) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, TranslationDataModule):
+            return
+        if data.corpus.subwords.digest != (self.vocabulary or self.subwords.digest):
+            raise UserError(
+                "the datamodule's vocabulary is not the model's; give both the same config, or "
+                "name the model's SentencePiece model in the datamodule's \"data.subwords\""
+            )
 
     def on_train_epoch_end(self) -> None:
-        if self.trainer.max_steps == -1 and self.global_step >= self.config.train.steps:
+        if self.global_step >= last_step(self.trainer, self.config.train):
             self.trainer.should_stop = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["vocabulary"] = self.subwords.digest
+        # A subclass's `save_hyperparameters` would store the object, which torch refuses to load.
+        if isinstance(checkpoint["hyper_parameters"].get("config"), Config):
+            checkpoint["hyper_parameters"]["config"] = self.config.model_dump(mode="json")
+        checkpoint["vocabulary"] = self.vocabulary or self.subwords.digest
         checkpoint["unlogged_losses"] = [loss.item() for loss in self._unlogged_losses]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
