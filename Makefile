@@ -20,10 +20,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]' >&2
 	@touch $@
 
-sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= JOBS= DEVICES= STUDY= ARGS=]
+sweep: $(INSTALLED) ## Train and tabulate: SWEEP=heads [CONFIG= SEEDS= SETTLE=1 JOBS= DEVICES= STUDY= ARGS=]
 	@$(BIN)/ablations sweep $(or $(SWEEP),$(error name a sweep, as in: make sweep SWEEP=heads)) \
 		$(call option,--config,CONFIG) $(call option,--seeds,SEEDS) $(call option,--jobs,JOBS) \
-		$(call option,--devices,DEVICES) $(call option,--study,STUDY) $(ARGS)
+		$(call option,--devices,DEVICES) $(call option,--study,STUDY) \
+		$(if $(filter-out 0,$(SETTLE)),--settle) $(ARGS)
 
 tables: $(INSTALLED) ## Rebuild the tables from records [STUDY= ARGS=]
 	@$(BIN)/ablations tables $(call option,--study,STUDY) $(ARGS)

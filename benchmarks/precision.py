@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ablations import load_config
 from ablations.data.prepared import prepare
 from ablations.metrics import BLEU, Scores
-from ablations.stats.intervals import Sample, difference
+from ablations.stats.intervals import Sample, differences
 from ablations.training.finished import module_of
 from ablations.training.fit import fit
 from ablations.training.hardware import Hardware, has_bf16
@@ -53,8 +53,10 @@ def compare(_: int) -> None:
         figures = [f"{x.mean():.2f} ± {x.std(ddof=1):.2f}" for x in (bleu, ppl)]
         show(f"quick, {name}, three seeds", "BLEU {}, perplexity {}".format(*figures))
     counts = (np.stack([run.sentences["bleu"] for run in seeds]) for seeds in (fp32, bf16))
-    found = difference(*(Sample(*BLEU.linearise({"bleu": each})) for each in counts))
-    interval = f"{found.delta:+.2f} [{found.low:+.2f}, {found.high:+.2f}]"
+    base, variant = (Sample(range(len(each)), *BLEU.linearise({"bleu": each})) for each in counts)
+    ((delta, noise, *_),) = differences(base, [variant])
+    assert noise is not None
+    interval = f"{delta:+.2f} ± {noise.half_width():.2f}"
     show("quick, bf16 against fp32, BLEU with its 95% interval", interval)
 
 

@@ -1,4 +1,7 @@
-"""This checkout beside the last release, by turns, through the commands that both have."""
+"""This checkout beside the last release, by turns, through the commands that both have.
+
+Both use the release's configs, so that they do the same work.
+"""
 
 import io
 import json
@@ -35,9 +38,10 @@ def compare(rounds: int) -> None:
         prepare(load_config(name).data)
     with tempfile.TemporaryDirectory() as scratch:
         sources = {"released": _unpack_release(Path(scratch, "release")), "now": ROOT / "src"}
+        configs, trained = Path(scratch, "release/configs"), Path(scratch, "trained")
         for source in sources.values():  # the first run builds the kernels and the bytecode
-            _turn(_lone_overhead, source)
-        (trained := Path(scratch, "trained")).mkdir()
+            _turn(_lone_overhead, source, configs)
+        shutil.copytree(configs, trained / "configs")
         _train(sources["released"], trained, "--config=quick")
         for measure in (
             partial(_training, "multi30k", 100),
@@ -50,7 +54,7 @@ def compare(rounds: int) -> None:
             figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
             for turn in range(rounds):
                 for side in sorted(sources, reverse=turn % 2 == 1):
-                    for name, value in _turn(measure, sources[side]).items():
+                    for name, value in _turn(measure, sources[side], configs).items():
                         figures[name][side].append(value)
                         print(f"  {side}, {name}: {value:,.2f}", file=sys.stderr)
             for name, sides in figures.items():
@@ -72,8 +76,9 @@ def _unpack_release(folder: Path) -> Path:
     return folder / "src"
 
 
-def _turn(measure: Callable[[Path, Path], Figures], source: Path) -> Figures:
+def _turn(measure: Callable[[Path, Path], Figures], source: Path, configs: Path) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(configs, Path(folder, "configs"))
         return measure(source, Path(folder))
 
 
@@ -96,7 +101,7 @@ def _decoding(trained: Path, source: Path, folder: Path) -> Figures:
     """A variant that differs only in its decoding is scored from the weights in `trained`."""
     shutil.copytree(trained, folder, dirs_exist_ok=True)
     _, metrics = _train(source, folder, "--config=quick", "decode.alpha=0.61")
-    sentences = len(dev_set_of(load_config("quick").data).references)
+    sentences = len(dev_set_of(load_config("quick", {"data.dev_sets": None}).data).references)
     return {"scoring with beam 4, sentences a second": sentences / metrics["score_seconds"]}
 
 

@@ -2,6 +2,7 @@
 extends: paper
 data:
   corpus: multi30k
+  dev_sets: [val, test2017, mscoco, test2018]  # 3,546 sentences; test2016 is the test set
   vocab_size: 4000
 model:
   layers: 3
@@ -15,3 +16,5 @@ train:
   lr_scale: 0.6
   cooldown: 0.4           # without it, short runs differ more by seed than by variant
   eval_every: 500
+decode:
+  min_length: 1           # blank translations would be most of the noise between seeds

@@ -5,9 +5,10 @@ data:
   corpus: wmt14           # or multi30k, toy; null beside your own files
   train: null             # two aligned files, [a.en, a.de], or one file of pairs, or a list of those
   dev: null               # likewise; null is the corpus's own, or else is held out of train
+  dev_sets: null          # multi30k's val, test2017, mscoco and test2018, or some; null is val
   test: true              # also score the test set as a run ends; or its files
   source: en
-  target: de
+  target: de              # multi30k also has fr
   columns: null           # this and the next four say how to read your files; null finds out
   header: null
   delimiter: null

@@ -15,7 +15,7 @@ from ablations.model.fast.kernels import usable
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
-MAKE_VARIABLES = ("ARGS", "CONFIG", "DEVICES", "JOBS", "SEEDS", "STUDY")
+MAKE_VARIABLES = ("ARGS", "CONFIG", "DEVICES", "JOBS", "SEEDS", "SETTLE", "STUDY")
 
 
 def pytest_configure(config):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ablations import load_config
-from ablations.data.corpora import CORPORA
+from ablations.data.corpora import toy_splits
 
 TINY = """
 extends: toy
@@ -20,7 +20,7 @@ data.vocab_size: 200
 @cache
 def sentences(count=300, start=0):
     """Return pairs of the toy corpus, with distinct sources."""
-    return tuple(dict(CORPORA["toy"].read("train")).items())[start : start + count]
+    return tuple(dict(toy_splits()["train"]).items())[start : start + count]
 
 
 def write_tsv(name, pairs):

@@ -11,8 +11,10 @@ from translations import OUTPUTS, REFERENCES, counts_of, predictions_of, sacrebl
 
 from ablations.metrics import (
     BLEU,
+    CHRF,
     METRICS,
     PERPLEXITY,
+    TER,
     Metric,
     is_blank,
     perplexity,
@@ -27,6 +29,13 @@ pytestmark = pytest.mark.filterwarnings("error")
 def test_bleu_equals_sacrebleu(name):
     (score,), _ = BLEU.linearise({"bleu": counts_of(name)})
     assert score == pytest.approx(sacrebleu_of(name), abs=1e-9)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("metric", [CHRF, TER], ids=["chrf", "ter"])
+def test_chrf_and_ter_equal_sacrebleu(metric, name):
+    theirs = getattr(sacrebleu, f"corpus_{metric.name}")(OUTPUTS[name], [REFERENCES]).score
+    assert metric.measure_run(predictions_of(name))[0] == pytest.approx(theirs, abs=1e-9)
 
 
 def test_sentence_bleu_equals_sacrebleu():
@@ -53,6 +62,7 @@ def test_influence_is_the_effect_of_one_more_copy_of_a_sentence(metric, length_r
     counts[..., 0] = counts[..., 0] * length_ratio
     counts[..., 2:6] //= 3
     arrays = {"bleu": counts, "nll": rng.uniform(10, 60, (1, 2000)), "tokens": counts[..., 1]}
+    arrays["chrf"] = rng.integers([20, 30, 5] * 6, [40, 50, 20] * 6, (1, 2000, 18))
     metric = metric if closed_form else replace(metric, influence=None)
     (score,), (influence,) = metric.linearise(arrays)
     for index in range(10):
@@ -67,12 +77,13 @@ def test_a_scored_set_keeps_sacrebleus_scores_and_the_arrays_that_give_them_agai
     corpus = OUTPUTS["short"], [REFERENCES]
     assert scores == {
         "bleu": sacrebleu.corpus_bleu(*corpus, tokenize="char").score,
-        "chrf": sacrebleu.corpus_chrf(*corpus).score,
+        "chrf": pytest.approx(sacrebleu.corpus_chrf(*corpus).score, abs=1e-12),
         "ppl": np.exp(predictions.nll.sum() / predictions.tokens.sum()),
     }
     assert "|tok:char|smooth:exp|" in signature
     assert {name: (array.dtype.name, array.shape) for name, array in sentences.items()} == {
         "bleu": ("int32", (3, 10)),
+        "chrf": ("int32", (3, 18)),
         "nll": ("float32", (3,)),
         "tokens": ("int32", (3,)),
         "source_words": ("int32", (3,)),
@@ -83,9 +94,9 @@ def test_a_scored_set_keeps_sacrebleus_scores_and_the_arrays_that_give_them_agai
 
 
 def test_the_manuals_example_of_a_further_metric_is_scored_and_stored(monkeypatch):
-    page = (Path(__file__).parents[1] / "docs/statistics.md").read_text("utf-8")
+    page = (Path(__file__).parents[1] / "docs/metrics.md").read_text("utf-8")
     names = {"Metric": Metric, "np": np}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
     monkeypatch.setitem(METRICS, "length", names["LENGTH"])
     scores, sentences, _ = score_predictions(predictions_of("no 4-grams"))
     assert scores["length"] == 2

@@ -10,6 +10,7 @@ from ablations.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
     from ablations.api import load_config, load_model, load_results, sweep, table1, table3, train
+    from ablations.stats.frames import judge
     from ablations.training.datamodule import TranslationDataModule
     from ablations.training.module import TranslationModule
 
@@ -18,6 +19,7 @@ __all__ = [
     "TranslationDataModule",
     "TranslationModule",
     "UserError",
+    "judge",
     "load_config",
     "load_model",
     "load_results",
@@ -27,7 +29,11 @@ __all__ = [
     "train",
 ]
 
-_MODULES = {"TranslationModule": "training.module", "TranslationDataModule": "training.datamodule"}
+_MODULES = {
+    "TranslationModule": "training.module",
+    "TranslationDataModule": "training.datamodule",
+    "judge": "stats.frames",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ The reports and torch are imported where they are used, so that a run does not w
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,8 @@ from ablations.config.identity import variant_name
 from ablations.config.schema import Config
 from ablations.errors import UserError, suggest
 from ablations.launch.options import Options
-from ablations.metrics import BLEU
+from ablations.metrics import BLEU, Metric
+from ablations.reports.metric_choice import choose_metric, try_out
 from ablations.store.evaluations import SPLITS
 from ablations.store.records import Record, Study, without_test
 from ablations.sweeps import coordinator, requests
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
     from ablations.reports.outputs import Tables
+    from ablations.sweeps.settling import Settling
     from ablations.training.module import TranslationModule
 
 
@@ -98,11 +101,17 @@ def sweep(
     logger: "Logger | str | Sequence[Logger | str] | None" = None,
     sampler: "BaseSampler | str | None" = None,
     pruner: "BasePruner | str | None" = None,
+    metric: str = "bleu",
+    margin: float | None = None,
+    settle: bool = False,
+    max_seeds: int | None = None,
+    budget: str | None = None,
 ) -> "pd.DataFrame":
     """Train what the sweeps lack, then write and return the study's table, failures marked.
 
     A sweep is a name, a path, or a dict in the format of a sweep file. If all the sweeps are
-    searches, the table is that of the first one's trials.
+    searches, the table is that of the first one's trials. With `settle`, unclear rows get further
+    seeds, up to `max_seeds` and within a `budget` of time such as "2h".
     """
     options = build_options(
         callbacks=callbacks,
@@ -122,8 +131,15 @@ def sweep(
     )
     names = [sweeps] if isinstance(sweeps, str | Path | Mapping) else sweeps
     plan = requests.sweeps(names, config, read_changes(overrides or {}, "overrides"), study, seeds)
-    run_sweep(plan, options, Console(stderr=True))
-    tables = conclude(plan.study, list(plan.sweeps))[0]
+    chosen, console = choose_metric(metric, margin), Console(stderr=True)
+    settling = plan_settling(plan, options, chosen, max_seeds, budget, settle=settle)
+    check_metric(plan, chosen)
+    if settling:
+        for line in run_settling(settling, console)[1]:
+            console.print(line, markup=False)
+    else:
+        run_sweep(plan, options, console)
+    tables = conclude(plan.study, list(plan.sweeps), chosen)[0]
     return (
         tables.table3 if plan.grids else tables.searches[f"{plan.searches[0].name}-trials"]
     ).frame
@@ -142,12 +158,12 @@ def load_model(study: str, variant: str = "base", seed: int | None = None) -> "T
 
 
 def table3(
-    study: str = "quick", *, split: str = "dev", margin: float = BLEU.margin
+    study: str = "quick", *, split: str = "dev", metric: str = "bleu", margin: float | None = None
 ) -> "pd.DataFrame":
-    """Return the rows and columns of `table3.csv`. Within `margin` BLEU is the same."""
+    """Return the rows and columns of `table3.csv`. `margin` replaces that of `metric`."""
     from ablations.reports.results import tabulate
 
-    return tabulate(Study.existing(study)[0], split, margin).frame
+    return tabulate(Study.existing(study)[0], split, choose_metric(metric, margin)).frame
 
 
 def table1(study: str | None = None) -> "pd.DataFrame":
@@ -202,8 +218,62 @@ def run_sweep(
         coordinator.run_sweep(plan, console, options, after_round)
 
 
+def check_metric(plan: Plan, metric: Metric) -> None:
+    """Refuse, before any training, a metric in which the study's table could not be made."""
+    if metric.code:
+        try_out(metric, plan.base.config.data)
+    if metric.name not in ("bleu", "ppl") and plan.study.exists():
+        from ablations.reports.variants import gather, with_scores
+
+        with_scores(plan.study, gather(plan.study), "dev", metric)
+
+
+def plan_settling(
+    plan: Plan,
+    options: Options,
+    metric: Metric,
+    max_seeds: int | None,
+    budget: str | None,
+    *,
+    settle: bool,
+) -> "Settling | None":
+    """Check the options of `--settle`, and return None without it."""
+    if not settle:
+        if max_seeds is not None or budget is not None:
+            raise UserError(
+                "--max-seeds and --budget are limits for --settle; add it, or drop them"
+            )
+        return None
+    from ablations.reports.results import look
+    from ablations.sweeps.settling import Settling
+
+    return Settling.of(
+        plan, options, partial(look, plan.study, plan.sweeps, metric), max_seeds, budget
+    )
+
+
+def run_settling(
+    settling: "Settling", console: Console, after_round: Callable[[], None] = lambda: None
+) -> tuple[Plan, list[str]]:
+    """Return the plan with all the runs that settling gave it, and a line on each row it left."""
+    options = settling.options
+
+    def train_more(plan: Plan, failed: set[str]) -> None:
+        # W&B's server cannot add points to a grid, so these are handed out here on either back end.
+        after_round()
+        coordinator.run_sweep(plan, console, options, tried=failed)
+
+    plan, left = settling.run(
+        lambda plan: run_sweep(plan, options, console, after_round), train_more
+    )
+    return plan, [f"{variant} is left unclear: {why}." for variant, why in left.items()]
+
+
 def conclude(
-    study: Study, sweeps: Sequence[str], show: Callable[["Tables"], None] = lambda _: None
+    study: Study,
+    sweeps: Sequence[str],
+    metric: Metric = BLEU,
+    show: Callable[["Tables"], None] = lambda _: None,
 ) -> tuple["Tables", summary.Logged]:
     """Write the tables, plots and report after a sweep's last run, and log their summary to W&B.
 
@@ -212,7 +282,7 @@ def conclude(
     from ablations.complexity.tabulate import report_section
     from ablations.reports import outputs
 
-    tables = outputs.write_tables(study)
+    tables = outputs.write_tables(study, metric=metric)
     show(tables)
     pictures = outputs.write_report(tables, report_section, unless_current=True)
     if not tables.results.records:

@@ -1,6 +1,6 @@
 """A metric is a few statistics of each sentence, and a score computed from their sum.
 
-Every metric in `METRICS` is stored with a run, and gets an interval and a verdict in the tables.
+Every metric in `METRICS` is stored with a run. Others are taken from its translations on request.
 Shapes: S seeds, N sentences, K statistics. sacreBLEU and scipy are imported where they are used,
 since every command imports this module.
 """
@@ -37,10 +37,29 @@ class Metric:
     measure: Callable[[Predictions], Sequence[np.ndarray]]  # gives those arrays: (N,) or (N, k)
     score: Callable[[np.ndarray], np.ndarray]  # from sums (..., K) to scores (...)
     higher_is_better: bool
-    margin: float  # a smaller difference does not matter
+    margin: float | None  # a smaller difference does not matter
     margin_is_relative: bool = False  # to base's score
     teacher_forced: bool = False  # then it depends on the vocabulary, and not on decoding
     influence: Callable[[np.ndarray], np.ndarray] | None = None  # a closed form; see `linearise`
+    code: str = ""  # a user's function, with a hash of its source
+
+    @property
+    def key(self) -> str:
+        """Return the name of the folder that holds statistics taken after a run has finished."""
+        return self.code.replace(":", ".") or self.name
+
+    def is_in(self, arrays: Arrays) -> bool:
+        return all(name in arrays for name in self.arrays)
+
+    def measure_run(self, predictions: Predictions) -> tuple[float, dict[str, np.ndarray]]:
+        """Return a run's score, and its statistics by the names under which they are stored."""
+        arrays = dict(zip(self.arrays, self.measure(predictions), strict=True))
+        return self.score_run(arrays), arrays
+
+    def score_run(self, arrays: Arrays, sentences: np.ndarray | slice = slice(None)) -> float:
+        """Return one run's score from its arrays, which are (N,) or (N, k)."""
+        sums = np.hstack([arrays[name][sentences].sum(axis=0) for name in self.arrays])
+        return float(self.score(sums))
 
     def statistics(self, arrays: Arrays) -> np.ndarray:
         """Return the statistics (S, N, K) from the stored arrays of S runs, stacked."""
@@ -111,6 +130,39 @@ def _bleu_influence(counts: np.ndarray) -> np.ndarray:
     return corpus_bleu(sums) * (precision + penalised * length)
 
 
+def chrf_statistics(predictions: Predictions) -> tuple[np.ndarray]:
+    """Return the hypothesis's, the reference's and the matching character 1- to 6-grams (N, 18)."""
+    import sacrebleu
+
+    # sacreBLEU's own significance tests get their statistics from this method.
+    extract = sacrebleu.CHRF()._extract_corpus_statistics
+    return (np.array(extract(predictions.hypotheses, [predictions.references]), np.int32),)
+
+
+def chrf(sums: np.ndarray) -> np.ndarray:
+    """Return chrF2: the F-score with recall weighted double, over the orders both sides have."""
+    hypothesis, reference, matches = (sums[..., start::3] for start in range(3))
+    orders = np.maximum(((hypothesis > 0) & (reference > 0)).sum(axis=-1), 1)
+    precision = (matches / np.maximum(hypothesis, 1)).sum(axis=-1) / orders
+    recall = (matches / np.maximum(reference, 1)).sum(axis=-1) / orders
+    return 100 * 5 * precision * recall / np.maximum(4 * precision + recall, 1e-300)
+
+
+def ter_statistics(predictions: Predictions) -> tuple[np.ndarray]:
+    """Return each sentence's number of edits, and its reference's length (N, 2)."""
+    import sacrebleu
+
+    metric = sacrebleu.TER()
+    pairs = zip(predictions.hypotheses, predictions.references, strict=True)
+    scores = (metric.sentence_score(hypothesis, [reference]) for hypothesis, reference in pairs)
+    return (np.array([[s.num_edits, s.ref_length] for s in scores], np.int32),)
+
+
+def ter(sums: np.ndarray) -> np.ndarray:
+    edits, words = sums[..., 0], sums[..., 1]
+    return 100 * np.where(words > 0, edits / np.maximum(words, 1), edits > 0)
+
+
 def perplexity(nll: np.ndarray, tokens: np.ndarray) -> float:
     """Return the perplexity per piece, from each sentence's `nll` and number of pieces."""
     return float(_perplexity(np.array([nll.sum(), tokens.sum()])))
@@ -152,7 +204,28 @@ PERPLEXITY = Metric(
     teacher_forced=True,
     influence=_perplexity_influence,
 )
-METRICS = {metric.name: metric for metric in (BLEU, PERPLEXITY)}
+CHRF = Metric(
+    name="chrf",
+    label="chrF",
+    long_name="chrF",
+    arrays=("chrf",),
+    measure=chrf_statistics,
+    score=chrf,
+    higher_is_better=True,
+    margin=0.5,
+)
+TER = Metric(
+    name="ter",
+    label="TER",
+    long_name="TER",
+    arrays=("ter",),
+    measure=ter_statistics,
+    score=ter,
+    higher_is_better=False,
+    margin=0.5,
+)
+METRICS = {metric.name: metric for metric in (BLEU, PERPLEXITY, CHRF)}
+"""TER is not among them, as it takes longer than the translating does."""
 
 
 class Scores(NamedTuple):
@@ -163,26 +236,33 @@ class Scores(NamedTuple):
     signature: str  # sacreBLEU's
 
 
-def score_predictions(predictions: Predictions) -> Scores:
-    """Return every metric's score and per-sentence statistics, and chrF."""
+def score_predictions(predictions: Predictions, sets: Mapping[str, int] | None = None) -> Scores:
+    """Return every metric's score and per-sentence statistics.
+
+    If the sentences are those of named `sets` of these sizes, each also gets its own scores.
+    """
     import sacrebleu
 
-    # The scores that sacreBLEU signs for are its own, to the last digit.
-    corpus = predictions.hypotheses, [predictions.references]
-    bleu = sacrebleu.BLEU(tokenize=predictions.tokenizer)
-    scores = {
-        "bleu": bleu.corpus_score(*corpus).score,
-        "chrf": sacrebleu.CHRF().corpus_score(*corpus).score,
-    }
-    sentences = {}
+    scores: dict[str, float] = {}
+    sentences: dict[str, np.ndarray] = {}
     for metric in METRICS.values():
-        measured = metric.measure(predictions)
-        sums = np.hstack([array.sum(axis=0) for array in measured])
-        scores.setdefault(metric.name, float(metric.score(sums)))
-        for name, array in zip(metric.arrays, measured, strict=True):
-            sentences[name] = array.astype(np.float32) if array.dtype == np.float64 else array
-    sentences["source_words"] = np.array([len(s.split()) for s in predictions.sources], np.int32)
+        scores[metric.name], arrays = metric.measure_run(predictions)
+        sentences |= arrays
+    # The score that sacreBLEU signs for is its own, to the last digit.
+    bleu = sacrebleu.BLEU(tokenize=predictions.tokenizer)
+    scores["bleu"] = bleu.corpus_score(predictions.hypotheses, [predictions.references]).score
+    if sets:
+        sentences["set"] = np.repeat(np.arange(len(sets), dtype=np.int8), [*sets.values()])
+        for index, name in enumerate(sets):
+            own = sentences["set"] == index
+            scores |= {f"{m.name}_{name}": m.score_run(sentences, own) for m in METRICS.values()}
+    sentences["nll"] = sentences["nll"].astype(np.float32)
+    sentences["source_words"] = word_counts(predictions.sources)
     return Scores(scores, sentences, str(bleu.get_signature()))
+
+
+def word_counts(lines: Sequence[str]) -> np.ndarray:
+    return np.array([len(line.split()) for line in lines], np.int32)
 
 
 def reference_lengths(arrays: Arrays) -> np.ndarray:

@@ -93,6 +93,15 @@ def test_a_run_spans_nodes_and_a_cancelled_job_is_named(slurm):
     assert (queue(), stops()) == ([], 1)
 
 
+@on_slurm
+def test_each_detached_command_submits_the_next_round_of_settling(slurm):
+    write_tiny("{model.heads: {value: 2}}")
+    for records in (2, 6, 6):
+        out, _ = run(*ON_SLURM, "--settle", "--max-seeds=3", "--detach", "--json")
+        until(lambda: not queue())
+        assert len(json.loads(out)["runs"]) == len(Study("s").records()) == records
+
+
 class NoMemoryOnTheSecondNode(pl.Callback):
     def on_before_backward(self, trainer, *_):
         if (trainer.node_rank, trainer.global_step, trainer.accumulate_grad_batches) == (1, 5, 1):

@@ -70,6 +70,16 @@ def test_plain_wandb_sweep_and_agent_give_the_same_table(wandb_server):
 
 
 @pytest.mark.slow
+def test_settling_adds_seeds_after_the_agents_and_logs_them(wandb_server):
+    write_tiny("{model.heads: {value: 2}}")
+    online = os.environ | wandb_server.variables()
+    run(*SWEEP, "--backend=wandb", "--seeds=1", "--settle", "--max-seeds=3", env=online)
+    names = [f"{variant} seed={seed}" for variant in ("base", "heads=2") for seed in (1, 2, 3)]
+    assert trained(wandb_server) == [(name, False) for name in names]
+    assert table3("tiny").seeds.tolist() == [3, 3]
+
+
+@pytest.mark.slow
 def test_a_search_by_agents_gets_its_other_seeds_and_its_table(wandb_server):
     metric = "metric: {name: dev_ppl}"
     write_tiny("{model.heads: {values: [2, 4]}}", f"method: bayes\nrun_cap: 1\n{metric}")

@@ -19,6 +19,7 @@ from ablations.complexity.tabulate import folder_of, report_section
 from ablations.config.changes import parse_overrides
 from ablations.metrics import METRICS
 from ablations.reports import figures, outputs, plots
+from ablations.reports.metric_choice import choose_metric
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import table3
 from ablations.store import measurements
@@ -128,7 +129,7 @@ def test_every_file_is_the_same_each_time_and_names_stay_text(capsys):
     stored = set(study.results.rglob("*"))
 
     def rebuilt():
-        rebuild(None, "dev", 0.5)
+        rebuild(None, "dev")
         made = [path for path in {*study.results.rglob("*")} - stored if path.is_file()]
         files = {path.relative_to(study.results).as_posix(): path.read_bytes() for path in made}
         for path in made:
@@ -151,7 +152,7 @@ def test_a_report_is_drawn_again_only_if_its_records_or_margin_have_changed():
     plan.save()
 
     def written(margin=0.5):
-        tables = outputs.write_tables(plan.study, margin=margin)
+        tables = outputs.write_tables(plan.study, metric=choose_metric(margin=margin))
         outputs.write_report(tables, report_section, unless_current=True)
         status = outputs.report_path(plan.study).stat()
         return status.st_ino, status.st_mtime_ns
@@ -173,7 +174,7 @@ def test_what_the_study_no_longer_supports_is_removed():
     for path in left:
         path.parent.mkdir()
         path.touch()
-    rebuild(None, "dev", 0.5)
+    rebuild(None, "dev")
     assert not any(path.exists() for path in left)
 
 
@@ -181,14 +182,14 @@ def test_test_scores_are_shown_only_on_request(capsys):
     plan = planned("positions", overrides=["data.test=true"], seeds=1, study="s")
     plan.save()
     secret = f"{add_lifelike(plan, plan.jobs[0], 30, sentences=9).metrics['test_bleu']:.2f}"
-    rebuild("s", "dev", 0.5)
+    rebuild("s", "dev")
     texts = [path.read_text() for path in plan.study.results.glob("*.*")]
     assert not any(secret in text for text in (*texts, capsys.readouterr().out))
-    rebuild("s", "test", 0.5)
+    rebuild("s", "test")
     assert secret in capsys.readouterr().out
     assert secret in (plan.study.results / "report-test.html").read_text()
     with pytest.raises(UserError, match='unknown split "tset"; did you mean "test"'):
-        rebuild("s", "tset", 0.5)
+        rebuild("s", "tset")
 
 
 def test_a_study_that_holds_only_a_search_shows_that(capsys):
@@ -200,7 +201,7 @@ def test_a_study_that_holds_only_a_search_shows_that(capsys):
     plan.study.save_search(Search(name="s", method="random", version="", axes=axes, **goal))
     runs = [plan.jobs[0].id]
     plan.study.save_trial(Trial(search="s", key="k", number=0, point=point, drawn=point, runs=runs))
-    rebuild(None, "dev", 0.5)
+    rebuild(None, "dev")
     for text in (capsys.readouterr().out, outputs.report_path(plan.study).read_text()):
         assert "The best trials" in text
         assert "Table 3 of" not in text
@@ -222,11 +223,11 @@ def test_table_1_is_rebuilt_without_a_study_and_goes_into_each_report(capsys):
     )
     measurements.save(folder_of(None), found)
     path = folder_of(None) / "table1.md"
-    rebuild(None, "dev", 0.5)
+    rebuild(None, "dev")
     assert all("O(n²·d)" in text for text in (path.read_text(), capsys.readouterr().out))
     plan = planned("positions")
     plan.save()
-    rebuild("toy", "dev", 0.5)
+    rebuild("toy", "dev")
     page = outputs.report_path(plan.study).read_text()
     assert "O(n²·d)" in page
     assert page.count("<img") == len(list(path.parent.glob("plots/*.png"))) > 0

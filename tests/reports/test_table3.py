@@ -17,6 +17,7 @@ from ablations.metrics import METRICS, Metric
 from ablations.reports import writers
 from ablations.reports.comparison import comparison, find_pair
 from ablations.reports.findings import findings
+from ablations.reports.metric_choice import choose_metric
 from ablations.reports.results import tabulate
 from ablations.reports.table3 import differences_table, pivots
 from ablations.reports.table3 import table3 as table3_of
@@ -40,7 +41,7 @@ def fill(plan, jobs):
 
 
 def build_table(study, **options):
-    return table3_of(tabulate(study, **options))
+    return table3_of(tabulate(study, metric=choose_metric(**options)))
 
 
 def rows():
@@ -82,7 +83,7 @@ def blank_warnings(study):
     """Return the warnings of blanks under Table 3, the differences, the findings and `compare`."""
     results, pair = tabulate(study), find_pair("base", "heads=16", None, "dev")
     tables = build_table(study), differences_table(results), findings(results)
-    tables += (comparison(*pair, "dev", 0.5),)
+    tables += (comparison(*pair, "dev"),)
     return [warning for table in tables for warning in table.warnings if "Blank" in warning]
 
 
@@ -198,6 +199,7 @@ def settings_shown(lines):
     return [
         {ends[word.end()]: word[0] for word in re.finditer(r"\S+", line) if word.end() in ends}
         for line in lines[rule + 1 : lines.index("", rule)]
+        if "±" in line
     ]
 
 
@@ -272,7 +274,7 @@ def test_survivors_win_no_verdict_and_every_gap_is_marked(workdir, side, kind, b
         elif kind:
             job.fail(kind, "nan", 1)
     table = build_table(plan.study)
-    assert table.frame.loc[1, ["verdict", "note"]].tolist() == [verdict, note]
+    assert [table.frame.verdict[1], table.frame.note[1].split(",")[0]] == [verdict, note]
     assert (table.frame.to_settle[1] == "training that does not diverge") == (verdict == "unclear")
     assert any("d_k=4" in mark and note in mark for mark in table.for_terminal.warnings)
 
@@ -314,11 +316,11 @@ def test_a_further_metric_needs_only_its_definition(heads, monkeypatch):
     table = differences_table(tabulate(heads.study))
     assert table.cells["Err verdict"][1] == "worse"
     assert "±0.01 error rate" in table.notes[0]
-    compared = comparison(*find_pair("base", "heads=1", None, "dev"), "dev", 0.5)
+    compared = comparison(*find_pair("base", "heads=1", None, "dev"), "dev")
     assert compared.frame.set_index("metric").delta["errors"] == one.delta_errors
 
 
-def test_holm_stays_within_the_rows_own_sweep(workdir):
+def test_the_correction_stays_within_the_rows_own_sweep(workdir):
     frame = tabulate(swept("{model.heads: {value: 1}}", "heads", seeds=3).study).frame
     among_four, alone = frame[frame.variant == "heads=1"].itertuples()
     assert among_four.p == alone.p == alone.p_adj < among_four.p_adj
@@ -337,7 +339,8 @@ def test_the_margin_can_be_set_and_same_comes_first(heads):
 def test_an_unclear_row_says_what_would_settle_it(heads):
     for job in heads.jobs:
         if job.variant != "heads=32" or job.config.seed < 3:
-            bleu = {"heads=1": 20, "heads=4": 28.5}.get(job.variant, 30) + job.config.seed
+            bleu = {"heads=1": 20, "heads=4": 28.5}.get(job.variant, 30)
+            bleu += (job.config.seed + len(job.variant)) % 3  # no luck that all rows share
             add_lifelike(heads, job, bleu, seed_sd=0, sentences=100)
     table = rows()
     assert table.to_settle["heads=4"] == f"{table.seeds_needed['heads=4']} seeds"
@@ -356,7 +359,8 @@ def test_a_dev_set_can_be_too_small_for_any_number_of_seeds(heads):
         heads.study.save_record(record, {k: v for k, v in arrays.items() if k != "format"})
     row = rows().loc["heads=1"]
     assert (row.verdict, row.to_settle) == ("unclear", "dev set too small")
-    assert "| unclear | data |" in writers.to_markdown(build_table(heads.study))
+    assert f"| unclear: {row.remark} | data |" in writers.to_markdown(build_table(heads.study))
+    assert row.remark.startswith("at most")
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
-"""Run with -s to print the simulated rates that docs/statistics.md quotes."""
+"""One variant against base, with no other rows to learn from."""
 
 import numpy as np
 import pytest
 from scipy.special import stdtrit
-from simulations import bleu_difference, simulate, simulated_counts
+from simulations import bleu_difference, lone_difference, simulate, simulated_counts
 from translations import OUTPUTS, counts_of, sacrebleu_of
 
 from ablations.metrics import BLEU, PERPLEXITY
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.filterwarnings("error")
 def perplexity_difference(base, variant, tokens):
     def sample(nll):
         arrays = {"nll": nll, "tokens": np.broadcast_to(tokens, nll.shape)}
-        return intervals.Sample(*PERPLEXITY.linearise(arrays))
+        return intervals.Sample(range(len(nll)), *PERPLEXITY.linearise(arrays))
 
-    return intervals.difference(sample(base), sample(variant))
+    return lone_difference(sample(base), sample(variant))
 
 
 def test_bleu_is_averaged_over_seeds_even_untrained_ones():
@@ -50,7 +50,6 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_equal_systems_are_rarely_called_different(case):
     _, low, high, p = simulate(800, **CASES[case])
-    print(f"\n{case}: {np.mean(p < 0.05):.1%} false alarms")
     assert np.mean(p < 0.05) <= 0.06
     assert np.array_equal(p >= 0.05, (low <= 0) & (high >= 0))  # So coverage is at least 94%.
 
@@ -65,14 +64,13 @@ def test_seeds_that_agree_by_luck_leave_the_interval_as_wide_as_a_sentence_boots
         for drawn in rng.integers(300, size=(500, 300))
     ]
     found = bleu_difference(base, variant)
-    assert found.high - found.delta == pytest.approx(1.96 * np.std(resampled), rel=0.15)
+    assert 0.95 < (found.high - found.delta) / (1.96 * np.std(resampled)) < 1.2
     assert (found.p < 0.05) == (found.low > 0 or found.high < 0)
 
 
 @pytest.mark.parametrize("seeds", [3, 5])
 def test_one_bleu_point_is_found_and_covered(seeds):
     _, low, high, p = simulate(400, (seeds, seeds), seed_sd=(0.2, 0.2), gain=1.0)
-    print(f"\n{seeds} seeds: found {np.mean(p < 0.05):.0%}, at p < 0.01 {np.mean(p < 0.01):.0%}")
     assert np.mean((low > 0) & (p < 0.05)) >= 0.8
     assert np.mean((low <= 1) & (high >= 1)) >= 0.93
 
@@ -80,7 +78,6 @@ def test_one_bleu_point_is_found_and_covered(seeds):
 @pytest.mark.parametrize("seeds", [3, 5])
 def test_intervals_cover_a_real_difference_when_variances_are_unequal(seeds):
     _, low, high, _ = simulate(800, (seeds, seeds), (0.1, 0.5), sentence_sd=0.1, gain=1.0)
-    print(f"\n{seeds} seeds, unequal: {np.mean((low <= 1) & (high >= 1)):.1%} covered")
     assert np.mean((low <= 1) & (high >= 1)) >= 0.93
 
 
@@ -151,7 +148,7 @@ def test_pairing_removes_the_noise_that_both_sides_share():
     base = simulated_counts(rng, 3, lengths, 40, 3, 0, 0, 0)
     variant, gains = base.copy(), np.array([0.9, 1.0, 1.1])
     variant[..., 2:6] += np.rint(lengths * gains[:, None] / 100).astype(int)[..., None]
-    paired = bleu_difference(base, variant, paired=True)
+    paired = bleu_difference(base, variant)
     assert paired.delta == pytest.approx(1.0, abs=0.01)
     assert paired.high - paired.delta == pytest.approx(stdtrit(2, 0.975) * 0.1 / 3**0.5, rel=0.02)
-    assert bleu_difference(base, variant).p > 0.05 > paired.p
+    assert bleu_difference(base, variant[[1, 2, 0]]).p > 0.05 > paired.p

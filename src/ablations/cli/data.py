@@ -108,7 +108,9 @@ def _held_out(split: str, facts: dict[str, Any]) -> list[str]:
         "beyond_positions": f"pair(s) of over {MAX_PIECES} pieces, which are translated whole",
         "unknown_pieces": "piece(s) that the vocabulary lacks",
     }
+    sets = ", ".join(f"{name} {size:,}" for name, size in facts["sets"].items())
     return [
+        *([f"{split}: {sets}"] if sets else []),
         f"{split}: {facts['in_train']:,} of {facts['read']:,} sources also occur in training",
         *(f"  {_quoted(line)}" for line in facts["in_train_examples"]),
         *(f"{split}: {facts[key]:,} {remark}" for key, remark in remarks.items() if facts[key]),

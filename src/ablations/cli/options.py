@@ -14,5 +14,12 @@ StudyName = Annotated[str | None, Option(metavar="NAME", help=STUDY_HELP)]
 EveryStudy = Annotated[str | None, Option(metavar="NAME", help="Default: every study.")]
 OneStudy = Annotated[str | None, Option(metavar="NAME", help="Default: the one that fits.")]
 Accelerator = Annotated[AcceleratorName, Option(help="Where to train.")]
+MetricName = Annotated[
+    str, Option(metavar="NAME", help="What is judged: bleu, chrf, ter, ppl or module:function.")
+]
+Margin = Annotated[
+    float | None,
+    Option(metavar="SIZE", help="Differences within this are the same. Default: 0.5 BLEU."),
+]
 Retry = Annotated[bool, Option("--retry", help="Also try diverged runs again.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]

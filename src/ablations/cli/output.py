@@ -1,6 +1,7 @@
 """What the commands print. Results go to stdout, progress and advice to stderr."""
 
 import json
+import logging
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,8 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from ablations.metrics import BLEU
+from ablations.errors import UserError
+from ablations.metrics import BLEU, Metric
 from ablations.store.records import Study
 from ablations.tracking import offline
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from ablations.reports.writers import Table
 
 _TABLE_WIDTH = 100
+
+log = logging.getLogger(__name__)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -41,26 +45,34 @@ def print_tables(tables: Iterable["Table"], *, stderr: bool = False, notes: bool
         console(stderr=stderr).print(to_terminal(table, notes=notes), "")
 
 
-def show_table(study: Study, *, searches: bool = False, stderr: bool = False) -> None:
+def show_table(
+    study: Study, metric: Metric = BLEU, *, searches: bool = False, stderr: bool = False
+) -> None:
     """Write the study's tables and print Table 3. This is quick: it draws nothing.
 
     Without `searches` more is to follow, so the table's notes are kept for the end.
     """
     from ablations.reports.outputs import write_tables
 
-    tables = write_tables(study, searches=searches)
+    try:
+        tables = write_tables(study, metric=metric, searches=searches)
+    except UserError as error:  # a user's metric must not end the training
+        if metric is BLEU:
+            raise
+        log.warning("%s", error)
+        tables = write_tables(study, searches=searches)
     base, *others = tables.results.variants
     if study.grids() or others or base.runs:
         print_tables([tables.table3], stderr=stderr, notes=searches)
     print_tables(tables.searches.values(), stderr=stderr)
 
 
-def show_all(study: Study, split: str, margin: float = BLEU.margin) -> None:
+def show_all(study: Study, split: str, metric: Metric = BLEU) -> None:
     """Write the study's tables, plots and report, and print the tables."""
     from ablations.complexity.tabulate import report_section
     from ablations.reports.outputs import write_report, write_tables
 
-    tables = write_tables(study, split, margin)
+    tables = write_tables(study, split, metric)
     write_report(tables, report_section)
     _print_study(tables, differences=True)
     _say_where(tables)
@@ -75,26 +87,27 @@ def show_table1(folder: Path, most: int | None = None) -> None:
         print(f"Written to {folder}/: table1*.{{csv,md,tex}}, plots/\n", file=sys.stderr)
 
 
-def show_sentences(sentences: Sequence[dict[str, Any]], translations_path: str) -> None:
+def show_sentences(sentences: Sequence[dict[str, Any]], label: str, translations_path: str) -> None:
     """Print the sentences on which two variants differ most."""
     from ablations.reports.writers import printable
 
     show = partial(console().print, width=_TABLE_WIDTH)
     if not sentences:
-        show("No sentence differs in BLEU.")
+        show(f"No sentence differs in {label}.")
         return
-    show("Where they differ most, in sentence BLEU averaged over seeds:", style="bold")
+    show(f"Where they differ most, in sentence {label} averaged over seeds:", style="bold")
     for sentence in sentences:
         grid = rich.table.Table.grid(padding=(0, 2))
         grid.add_column(style="dim", width=12)
         grid.add_column(overflow="fold")
-        scores = f"A {sentence['a_bleu']:.1f}, B {sentence['b_bleu']:.1f}"
+        form = ".1f" if label == BLEU.label else ".4g"
+        scores = f"A {sentence['a_score']:{form}}, B {sentence['b_score']:{form}}"
         grid.add_row(f"line {sentence['line']}", Text(scores, "bold"))
         labels = {"source": "source", "reference": "reference"}
         labels |= {side: f"{side.upper()}, seed {sentence[f'{side}_seed']}" for side in "ab"}
-        for key, label in labels.items():
+        for key, heading in labels.items():
             if sentence[key] is not None:
-                grid.add_row(label, Text(printable(sentence[key])))
+                grid.add_row(heading, Text(printable(sentence[key])))
         show("", grid, sep="\n")
     if any(None in sentence.values() for sentence in sentences):
         show(
@@ -104,11 +117,13 @@ def show_sentences(sentences: Sequence[dict[str, Any]], translations_path: str) 
         )
 
 
-def conclude(study: Study, sweeps: Sequence[str], *, stderr: bool = False) -> None:
+def conclude(
+    study: Study, sweeps: Sequence[str], metric: Metric = BLEU, *, stderr: bool = False
+) -> None:
     """Write, print and log the results after the last run of a sweep command."""
     from ablations import api
 
-    tables, logged = api.conclude(study, sweeps, show=partial(_print_study, stderr=stderr))
+    tables, logged = api.conclude(study, sweeps, metric, show=partial(_print_study, stderr=stderr))
     _say_where(tables)
     for name, address in logged.links().items():
         print(f"{name}: {address}", file=sys.stderr)
@@ -138,5 +153,6 @@ def _say_where(tables: "Tables") -> None:
     study, split = tables.results.study, tables.results.split
     stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
     files = [report_path(study, split).name, f"{{{stems}}}.{{csv,md,tex}}"]
+    files += ["dev_sets.*"] * bool(tables.dev_sets)
     files += [f"{for_split('plots', split)}/", *(f"{stem}.*" for stem in tables.searches)]
     print(f"Written to {study.results}/: {', '.join(files)}\n", file=sys.stderr)

@@ -3,43 +3,59 @@
 Each imports its work once it is chosen, so that `--help` waits for neither pandas nor torch.
 """
 
+import logging
 import sys
 import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from ablations.cli.options import EveryStudy, Json, OneStudy
+from ablations.cli.options import EveryStudy, Json, Margin, MetricName, OneStudy
 from ablations.errors import UserError
 from ablations.launch.options import AcceleratorName
 
 app = typer.Typer()
+log = logging.getLogger(__name__)
 
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
-Margin = Annotated[float, Option(metavar="BLEU", help="Differences within this are the same.")]
 
 
 @app.command()
-def tables(study: EveryStudy = None, split: Split = "dev", margin: Margin = 0.5) -> None:
+def tables(
+    study: EveryStudy = None,
+    split: Split = "dev",
+    metric: MetricName = "bleu",
+    margin: Margin = None,
+) -> None:
     """Rebuild the tables, plots and report from records alone."""
     from ablations.cli import output
     from ablations.complexity.tabulate import folders
-    from ablations.reports.results import check_margin
+    from ablations.reports.metric_choice import choose_metric
+    from ablations.reports.rescoring import MissingTranslations
     from ablations.reports.variants import studies_scored_on
     from ablations.store.records import RESULTS, Study
 
-    check_margin(margin)
+    chosen = choose_metric(metric, margin)
     measured = [folder for folder in folders() if split == "dev" and study in (None, folder.name)]
     without_study = [folder for folder in measured if not Study(folder.name).exists()]
     for folder in without_study:
         output.show_table1(folder, most=1)
     if without_study and (study or not any(RESULTS.glob("*/study.json"))):
         return
-    for each in studies_scored_on(Study.existing(study), split):
-        output.show_all(each, split, margin)
+    studies, left_out = studies_scored_on(Study.existing(study), split), {}
+    for each in studies:
+        try:
+            output.show_all(each, split, chosen)
+        except MissingTranslations as error:  # as the published studies do
+            left_out[each.name] = error
+    if left_out and len(left_out) == len(studies):
+        raise next(iter(left_out.values()))
+    for name, problem in left_out.items():
+        log.warning("left out %s: %s", name, problem)
 
 
 @app.command()
@@ -48,7 +64,8 @@ def compare(
     b: str,
     study: OneStudy = None,
     split: Split = "dev",
-    margin: Margin = 0.5,
+    metric: MetricName = "bleu",
+    margin: Margin = None,
     sentences: Annotated[int, Option(min=0, help="How many to show.")] = 5,
     json: Json = False,
 ) -> None:
@@ -58,16 +75,44 @@ def compare(
     """
     from ablations.cli import output
     from ablations.reports import comparison
+    from ablations.reports.metric_choice import choose_metric
 
-    pair = comparison.find_pair(a, b, study, split)
-    table = comparison.comparison(*pair, split, margin)
-    differing = comparison.differing_sentences(*pair, split, sentences)
+    chosen = choose_metric(metric, margin)
+    pair = comparison.find_pair(a, b, study, split, chosen)
+    table = comparison.comparison(*pair, split, chosen)
+    differing = comparison.differing_sentences(*pair, split, sentences, chosen)
     if json:
         output.show_json(comparison.as_json(*pair, table) | {"sentences": differing})
         return
     output.print_tables([table])
     if sentences:
-        output.show_sentences(differing, f"{pair[0].study.runs}/<id>/{split}.hyp")
+        output.show_sentences(differing, chosen.label, f"{pair[0].study.runs}/<id>/{split}.hyp")
+
+
+@app.command()
+def judge(
+    file: Path,
+    base: Annotated[str, Option(metavar="NAME", help="The variant to compare the others with.")],
+    margin: Annotated[
+        float | None,
+        Option(metavar="SIZE", help="Differences within this are the same. Default: none are."),
+    ] = None,
+    lower_is_better: Annotated[bool, Option("--lower-is-better", help="As for a loss.")] = False,
+    csv: Annotated[bool, Option("--csv", help="Print only CSV on stdout.")] = False,
+) -> None:
+    """Give verdicts on scores from any program.
+
+    FILE is a CSV with the columns variant, seed and score, and item if scores are per example.
+    """
+    from ablations.cli import output
+    from ablations.reports.scores import judge_file
+    from ablations.reports.writers import to_csv
+
+    table = judge_file(file, base, margin, lower_is_better=lower_is_better)
+    if csv:
+        print(to_csv(table.frame), end="")
+    else:
+        output.print_tables([table])
 
 
 @app.command()

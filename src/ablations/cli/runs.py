@@ -20,6 +20,8 @@ from ablations.cli.options import (
     Config,
     EveryStudy,
     Json,
+    Margin,
+    MetricName,
     Retry,
     StudyName,
 )
@@ -28,6 +30,7 @@ from ablations.launch.options import BackendName, ExecutorName, Options
 
 if TYPE_CHECKING:
     from ablations.sweeps.planning import Plan
+    from ablations.sweeps.settling import Forecast
 
 app = typer.Typer()
 
@@ -65,6 +68,17 @@ def sweep(
     config: Config = None,
     study: StudyName = None,
     seeds: Annotated[int | None, Option(min=1, help="Run seeds 1 to N. Default: 3.")] = None,
+    settle: Annotated[
+        bool, Option("--settle", help="Then add seeds to the rows that more can still settle.")
+    ] = False,
+    max_seeds: Annotated[
+        int | None, Option(metavar="N", help="The most that --settle gives a row. Default: 12.")
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="--settle adds no seeds that end later, as in 2h.")
+    ] = None,
+    metric: MetricName = "bleu",
+    margin: Margin = None,
     jobs: Annotated[int | None, Option(min=1, help="Runs at once. Default: what fits.")] = None,
     devices: Devices = None,
     accelerator: Accelerator = "auto",
@@ -101,6 +115,7 @@ def sweep(
     from ablations import api
     from ablations.cli import output
     from ablations.config.changes import split_arguments
+    from ablations.reports.metric_choice import choose_metric
     from ablations.sweeps import requests, states
 
     options = api.build_options(
@@ -121,12 +136,19 @@ def sweep(
     )
     names, overrides = split_arguments(arguments)
     plan = requests.sweeps(names, config, overrides, study, seeds, needs_data=not dry_run)
+    chosen = choose_metric(metric, margin)
+    settling = api.plan_settling(plan, options, chosen, max_seeds, budget, settle=settle)
     if dry_run:
-        _show_dry_run(plan, options, as_json=json)
+        _show_dry_run(plan, options, settling.forecast() if settling else None, as_json=json)
         return
-    show_table = partial(output.show_table, plan.study, stderr=json)
+    api.check_metric(plan, chosen)
+    show_table = partial(output.show_table, plan.study, chosen, stderr=json)
+    left: list[str] = []
     try:
-        api.run_sweep(plan, options, output.console(stderr=True), after_round=show_table)
+        if settling:
+            plan, left = api.run_settling(settling, output.console(stderr=True), show_table)
+        else:
+            api.run_sweep(plan, options, output.console(stderr=True), after_round=show_table)
     except KeyboardInterrupt:
         if plan.study.exists():
             show_table(searches=True)
@@ -136,7 +158,9 @@ def sweep(
         show_table(searches=True)
         raise
     if not detach:
-        output.conclude(plan.study, list(plan.sweeps), stderr=json)
+        output.conclude(plan.study, list(plan.sweeps), chosen, stderr=json)
+    for line in left:
+        output.console(stderr=json).print(line)
     if json:
         output.show_json({"study": plan.study.name, "runs": states.describe(states.all_jobs(plan))})
     states.raise_failures(plan)
@@ -281,7 +305,9 @@ def _show_record(plan: "Plan", *, as_json: bool) -> None:
         )
 
 
-def _show_dry_run(plan: "Plan", options: Options, *, as_json: bool) -> None:
+def _show_dry_run(
+    plan: "Plan", options: Options, settling: "Forecast | None", *, as_json: bool
+) -> None:
     import rich.filesize
 
     from ablations.cli import output
@@ -289,11 +315,10 @@ def _show_dry_run(plan: "Plan", options: Options, *, as_json: bool) -> None:
     from ablations.sweeps.progress import duration
     from ablations.sweeps.states import all_jobs, describe
 
-    runs, cost = describe(all_jobs(plan)), estimate(plan, options)
+    runs, cost = describe(all_jobs(plan), with_other_studies=True), estimate(plan, options)
     if as_json:
-        output.show_json(
-            {"study": plan.study.name, "runs": runs, "estimate": cost and cost._asdict()}
-        )
+        content = {"study": plan.study.name, "runs": runs, "estimate": cost and cost._asdict()}
+        output.show_json(content | ({"settle": settling._asdict()} if settling else {}))
         return
     _show_runs(plan.study.name, runs)
     for search in plan.searches:
@@ -305,6 +330,8 @@ def _show_dry_run(plan: "Plan", options: Options, *, as_json: bool) -> None:
             f"Estimate for {cost.runs} run(s), {cost.at_once} at a time: about "
             f"{duration(cost.seconds)} and {disk} of disk. The time is from {cost.basis}."
         )
+    if settling:
+        output.console().print(settling.describe(), width=100)
 
 
 def _show_runs(study: str, runs: Sequence[dict[str, Any]]) -> None:
@@ -323,6 +350,8 @@ def _show_runs(study: str, runs: Sequence[dict[str, Any]]) -> None:
         config, state = run["config"], run["state"]
         if "step" in run:
             state += f" at step {run['step']}/{config['train']['steps']}"
+        if "from_study" in run:
+            state += f" in {run['from_study']}" if state == "done" else ", but trained already"
         params = "" if run["params"] is None else f"{run['params']:,}"
         grid.add_row(*map(Text, (run["id"], run["variant"], str(config["seed"]), params, state)))
     if runs:

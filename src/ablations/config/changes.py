@@ -135,6 +135,11 @@ def _implied(old: DataConfig, made: Mapping[str, Change]) -> dict[str, Any]:
         implied = {"corpus": None}
     elif said.get("corpus") is not None and old.train:
         implied = {"train": None, "dev": None, "test": bool(old.test)}
+    other_corpus = said.get("corpus", "multi30k") != "multi30k"
+    if other_corpus or said.get("train") is not None or said.get("dev") is not None:
+        implied["dev_sets"] = None
+    if said.get("dev_sets") is not None:
+        implied["dev"] = None
     kept = {"test": old.test} if said.get("test") is True and old.test else {}
     return kept | {name: value for name, value in implied.items() if name not in said}
 

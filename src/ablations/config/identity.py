@@ -13,7 +13,7 @@ RECIPE = 1
 
 
 # The fingerprint stands for the pairs, and a test set only adds scores to a run.
-_NOT_IN_AN_ID = {f"data.{name}" for name in ("corpus", *SPLITS, *READING_KEYS)}
+_NOT_IN_AN_ID = {f"data.{name}" for name in ("corpus", "dev_sets", *SPLITS, *READING_KEYS)}
 
 
 def digest(content: Any, length: int = 12) -> str:

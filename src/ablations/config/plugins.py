@@ -1,4 +1,4 @@
-"""Finding a user's own class, `module:Class`, among installed modules or in the working folder."""
+"""Finding a user's class or function, `module:name`, installed or in the working folder."""
 
 import hashlib
 import importlib
@@ -15,11 +15,11 @@ from ablations.errors import UserError, suggest
 LAYER_SETTING = '"model.encoder_layer"'
 
 
-def load_subclass(reference: str, setting: str, base: type) -> Any:
-    """Import the class that the key or option `setting` names, which must derive from `base`."""
+def load(reference: str, setting: str) -> Any:
+    """Import what the key or option `setting` names."""
     module_name, _, name = reference.partition(":")
     try:
-        with _working_folder_on_path():
+        with working_folder_on_path():
             module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
@@ -30,11 +30,15 @@ def load_subclass(reference: str, setting: str, base: type) -> Any:
         problem = f"importing it raised {explain(error, reference)}; fix that"
         raise refusal(reference, problem, setting) from None
     if not hasattr(module, name):
-        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
-        advice = suggest(name, classes) if classes else "define it there"
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        advice = suggest(name, defined) if defined else "define it there"
         where = getattr(module, "__file__", None) or module_name
         raise refusal(reference, f'{where} has no "{name}"; {advice}', setting)
-    kind = getattr(module, name)
+    return getattr(module, name)
+
+
+def load_subclass(reference: str, setting: str, base: type) -> Any:
+    kind = load(reference, setting)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         package = base.__module__.partition(".")[0]
         raise refusal(reference, f"it must be a subclass of {package}'s {base.__name__}", setting)
@@ -44,7 +48,7 @@ def load_subclass(reference: str, setting: str, base: type) -> Any:
 def source_digest(reference: str) -> str | None:
     """Return a hash of the module's file without running it, or None if it is not here."""
     try:
-        with _working_folder_on_path():
+        with working_folder_on_path():
             spec = find_spec(reference.partition(":")[0])
         source = Path(spec.origin or "").read_bytes() if spec else None
     except Exception:  # finding a module runs the packages above it
@@ -71,7 +75,7 @@ def explain(error: BaseException, reference: str) -> str:
 
 
 @contextmanager
-def _working_folder_on_path() -> Iterator[None]:
+def working_folder_on_path() -> Iterator[None]:
     """Add it last, and for a moment, so that a user's own random.py, say, shadows nothing."""
     folder = str(Path.cwd())
     added = folder not in sys.path

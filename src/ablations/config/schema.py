@@ -71,6 +71,21 @@ def _delimiter(value: str) -> str:
     return value
 
 
+DEV_SETS = ("val", "test2017", "mscoco", "test2018")
+"""These sets of Multi30k can be part of the dev set."""
+
+
+def _dev_sets(value: Any) -> tuple[str, ...] | None:
+    """Put the sets in one order, so that all spellings of a dev set are the same config."""
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not names or any(name not in DEV_SETS for name in names):
+        reason = "test2016 is kept apart as the test set, so " if "test2016" in names else ""
+        raise ValueError(f"{reason}Input should be a list of some of {', '.join(DEV_SETS)}")
+    return None if set(names) == {"val"} else tuple(name for name in DEV_SETS if name in names)
+
+
 Language = Annotated[str, AfterValidator(_language)]
 
 
@@ -78,6 +93,7 @@ class DataConfig(Section):
     corpus: Literal["wmt14", "multi30k", "toy"] | None = "wmt14"
     train: Annotated[Parts | str | None, BeforeValidator(validate_parts)] = None
     dev: Annotated[Parts | str | None, BeforeValidator(validate_parts)] = None
+    dev_sets: Annotated[tuple[str, ...] | None, BeforeValidator(_dev_sets)] = None
     test: Annotated[bool | Parts | str, BeforeValidator(validate_test)] = True
     source: Language = "en"
     target: Language = "de"
@@ -104,6 +120,8 @@ class DataConfig(Section):
     def label(self) -> str:
         """Name the corpus as a table's title does, such as `toy (synthetic)`."""
         remarks = ["synthetic"] if self.synthetic else []
+        if self.corpus and (self.source, self.target) != ("en", "de"):
+            remarks.append(f"{self.source}-{self.target}")
         if self.corpus and self.dev:
             remarks.append("own dev set")
         if self.corpus and not isinstance(self.test, bool):
@@ -129,11 +147,24 @@ class DataConfig(Section):
                 ("data.source", "data.target", "data.corpus"),
                 f'"data.source" and "data.target" are both "{self.source}"; set both to swap them',
             )
-        if self.corpus and {self.source, self.target} != {"en", "de"}:
+        languages = ["en", "de", "fr"] if self.corpus == "multi30k" else ["en", "de"]
+        if self.corpus and not {self.source, self.target} <= {*languages}:
             yield (
                 ("data.source", "data.target", "data.corpus"),
-                f'{self.corpus} has only en and de for "data.source" and "data.target"; '
-                f'for {self.source}-{self.target}, give your own files in "data.train"',
+                f"{self.corpus} has only {', '.join(languages[:-1])} and {languages[-1]} for "
+                f'"data.source" and "data.target"; for {self.source}-{self.target}, give your own '
+                'files in "data.train"',
+            )
+        if self.dev_sets and self.corpus != "multi30k":
+            yield (
+                ("data.dev_sets", "data.corpus", "data.train"),
+                f'"data.dev_sets" names sets of multi30k, which {self.corpus or "your corpus"} '
+                "lacks; set it to null",
+            )
+        if self.dev_sets and self.dev:
+            yield (
+                ("data.dev_sets", "data.dev"),
+                '"data.dev_sets" and "data.dev" are both set; keep one of them',
             )
 
 

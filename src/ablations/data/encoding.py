@@ -10,6 +10,7 @@ import numpy as np
 
 from ablations.config.schema import DataConfig
 from ablations.data.corpora import read_split
+from ablations.data.multi30k import dev_set_sizes
 from ablations.data.pairs import Pair, chunks
 from ablations.data.pinning import read_pinned_subwords
 from ablations.data.progress import counting, say
@@ -31,6 +32,8 @@ class Text(Stored):
     pairs: list[Pair]
     taken: int = 0
     """This many training pairs were given up for it."""
+    sets: dict[str, int] = {}  # noqa: RUF012
+    """If it is made of named sets, these are their sizes, in order."""
 
 
 def source_keys(lines: Iterable[str]) -> np.ndarray:
@@ -67,7 +70,8 @@ def encode_corpus(data: DataConfig, folder: Path, subwords: Subwords | None) -> 
         np.save(folder / f"{name}.lengths.npy", np.concatenate(parts))
     np.save(folder / "source.keys.npy", spool.keys[training])
     (folder / "subwords.model").write_bytes(subwords.model)
-    write_json(folder / "dev.json", Text(pairs=dev, taken=int((~training).sum())))
+    text = Text(pairs=dev, taken=int((~training).sum()), sets=dev_set_sizes(data))
+    write_json(folder / "dev.json", text)
     spool.path.unlink()
 
 

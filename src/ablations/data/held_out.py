@@ -1,6 +1,7 @@
 """Dev and test sets. They are never filtered: every line is translated and scored."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,18 +24,33 @@ class HeldOut(NamedTuple):
     """These are as they were read, and never pass through the vocabulary."""
     tokenizer: str = "13a"
     """This is sacreBLEU's tokeniser for the target language."""
+    sets: tuple[tuple[str, int], ...] = ()
+    """If it is made of named sets, these are their names and numbers of lines, in order."""
 
 
-def held_out_of(pairs: Sequence[Pair], subwords: Subwords, data: DataConfig, name: str) -> HeldOut:
-    """Encode the pairs, joined as `data.concat` says. `name` is for messages."""
-    groups = [pairs[n : n + data.concat] for n in range(0, len(pairs), data.concat)]
+def held_out_of(
+    pairs: Sequence[Pair],
+    subwords: Subwords,
+    data: DataConfig,
+    name: str,
+    sets: Mapping[str, int] | None = None,
+) -> HeldOut:
+    """Encode the pairs, joined within each set as `data.concat` says. `name` is for messages."""
+    sets = sets or {}
+    bounds = pairwise([0, *accumulate(sets.values() or [len(pairs)])])
+    groups = [
+        pairs[n : min(n + data.concat, end)]
+        for start, end in bounds
+        for n in range(start, end, data.concat)
+    ]
     lines, references = (
         [" ".join(pair[side] for pair in group if pair[side]) for group in groups]
         for side in (0, 1)
     )
     check_tokenizer(data, references, name)
     source, target = (encode_lines(side, subwords, name) for side in (lines, references))
-    return HeldOut(source, target, lines, references, tokenizer_for(data))
+    sizes = tuple((each, -(-size // data.concat)) for each, size in sets.items())
+    return HeldOut(source, target, lines, references, tokenizer_for(data), sizes)
 
 
 def read_held_out(files: Sequence[str | Path], subwords: Subwords, data: DataConfig) -> HeldOut:

@@ -77,7 +77,8 @@ class Encoded:
             self.texts = {"dev": read_json(self.folder / "dev.json", Text)} | test
 
     def held_out(self, split: str) -> HeldOut:
-        return held_out_of(self.texts[split].pairs, self.subwords, self.data, f'"data.{split}"')
+        text = self.texts[split]
+        return held_out_of(text.pairs, self.subwords, self.data, f'"data.{split}"', text.sets)
 
     def training(self) -> tuple[Sentences, Sentences]:
         """The ids are mapped from disk, so all the processes of a machine share one copy."""
@@ -135,7 +136,9 @@ def _flush(folder: Path) -> None:
 
 def _test_set(data: DataConfig) -> Text:
     """Return the test set. It is cached apart from the corpus, which it does not change."""
-    name = digest([data.corpus, data.source] if data.test is True else data.test, 16)
+    # Between English and German the source says it all, and released caches are named by it alone.
+    languages = [data.source, data.target] if "fr" in (data.source, data.target) else [data.source]
+    name = digest([data.corpus, *languages] if data.test is True else data.test, 16)
     path = cache_folder() / "prepared" / f"test-{name}-v{FORMAT}.json"
     with suppress(FileNotFoundError, Damaged):
         return read_json(path, Text)

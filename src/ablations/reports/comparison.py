@@ -1,30 +1,38 @@
 """Any two variants side by side: their difference, and the sentences where they differ most."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ablations.data.prepared import dev_set_of
 from ablations.errors import UserError
-from ablations.metrics import BLEU, is_blank, sentence_bleu
+from ablations.metrics import BLEU, Metric, is_blank, sentence_bleu
 from ablations.reports import formatting
-from ablations.reports.results import blank_warnings, describe_set, judge, shared_metrics
-from ablations.reports.variants import Found, find, with_scores
+from ablations.reports.rescoring import read_lines, sources_and_references, text_path
+from ablations.reports.results import (
+    SHARED_SEEDS_ONLY,
+    blank_warnings,
+    describe_set,
+    judge,
+    shared_metrics,
+    to_frame,
+)
+from ablations.reports.variants import Found, Variant, find, gather, with_scores
 from ablations.reports.writers import Table
 from ablations.stats.verdicts import MIN_SEEDS
 
 
-def find_pair(a: str, b: str, study: str | None, split: str) -> tuple[Found, Found]:
+def find_pair(
+    a: str, b: str, study: str | None, split: str, metric: Metric = BLEU
+) -> tuple[Found, Found]:
     """Return the two named variants with their scores, and refuse two that cannot be compared."""
     pair = find([a, b], study)
     spans_studies = pair[0].study.name != pair[1].study.name
 
     def scored(found: Found) -> Found:
-        (variant,) = with_scores(found.study, [found.variant], split)
+        (variant,) = with_scores(found.study, [found.variant], split, metric)
         if not variant.runs:
             way = "repeat the sweep with data.test=true" if split == "test" else "evaluate it first"
             raise UserError(f'{variant.name} has no scores on "{split}"; {way}')
@@ -42,23 +50,32 @@ def find_pair(a: str, b: str, study: str | None, split: str) -> tuple[Found, Fou
     return first, second
 
 
-def comparison(first: Found, second: Found, split: str, margin: float) -> Table:
+def comparison(first: Found, second: Found, split: str, chosen: Metric = BLEU) -> Table:
     """Return a row for each metric, which tests the second variant against the first."""
     a, b = first.variant, second.variant
-    metrics = shared_metrics([a, b], margin)
-    rows, cells = [], []
+    b = replace(b, looks=[*a.looks, *b.looks])
+    others = _other_rows(first, second, split, chosen)
+    metrics = shared_metrics([a, b], chosen)
+    rows, cells, leaves_out_seeds = [], [], False
     for metric in metrics:
-        (row,) = formatting.rows_of(judge(a, {0: b}, metric, split))
-        scores = a.scores[metric.name], b.scores[metric.name]
+        # The study's other rows only help to tell how noisy a run is. Each is a family of its own.
+        variants = [a, b, *(other for other in others if metric.is_in(other.sentences))]
+        judged = judge(variants, {row: row for row in range(1, len(variants))}, metric)
+        leaves_out_seeds |= (
+            metric is chosen and 1 in judged and judged[1].difference.leaves_out_seeds
+        )
+        (row,) = formatting.rows_of(to_frame(judged, [1], split))
+        scores = pd.Series(a.scores[metric.name]), pd.Series(b.scores[metric.name])
+        row |= {"decimals": formatting.decimals_for(scores[0])} if metric.code else {}
         rows.append(row | {"metric": metric.name, "a": scores[0].mean(), "b": scores[1].mean()})
         cells.append(
             {
                 "": metric.label,
-                "A": _mean_and_deviation(scores[0]),
-                "B": _mean_and_deviation(scores[1]),
+                "A": _mean_and_deviation(scores[0], row),
+                "B": _mean_and_deviation(scores[1], row),
                 "B − A [95%]": formatting.difference(row),
                 "p": formatting.p_value(row["p"]),
-                "B is": row["verdict"] or "",
+                "B is": formatting.verdict(row),
                 "to settle": row["to_settle"] or "",
             }
         )
@@ -66,23 +83,33 @@ def comparison(first: Found, second: Found, split: str, margin: float) -> Table:
 
     caveats = [(side.name, side.caveats(a)) for side in (a, b)]
     warnings = [f"{name}: {', '.join(notes)}." for name, notes in caveats if notes]
+    warnings += [f"{SHARED_SEEDS_ONLY.capitalize()}."] * leaves_out_seeds
     warnings += blank_warnings(
         [{"variant": side.name, "blank_share": is_blank(side.sentences).mean()} for side in (a, b)]
     )
     note = (
-        f"Same: the interval lies within {formatting.margins(*metrics, reference='A')}. "
+        f"{formatting.same(*metrics, reference='A')} "
         f"A verdict needs {MIN_SEEDS} seeds. p is for this pair alone, and too small if "
         "the pair was picked from many for its scores."
     )
     return Table(
         f"A: {a.name} (n = {len(a.runs)}) and B: {b.name} (n = {len(b.runs)}), "
         f"on {describe_set(first.study.base(), split)}",
-        frame[["metric", "a", "b", "delta", "low", "high", "p", "verdict", "to_settle"]],
+        frame[["metric", "a", "b", "delta", "low", "high", "p", "verdict", "to_settle", "remark"]],
         pd.DataFrame(cells),
         text_columns=("", "B is", "to settle"),
         warnings=warnings,
-        notes=[note],
+        notes=[note, *formatting.detectable(rows[:1], chosen.label)],
     )
+
+
+def _other_rows(first: Found, second: Found, split: str, metric: Metric) -> list[Variant]:
+    """Return the other variants of the study that both are in, if they are in one."""
+    if first.study.name != second.study.name:
+        return []
+    pair = first.variant.config, second.variant.config
+    others = [variant for variant in gather(first.study) if variant.config not in pair]
+    return with_scores(first.study, others, split, metric)
 
 
 def as_json(a: Found, b: Found, table: Table) -> dict[str, Any]:
@@ -91,61 +118,42 @@ def as_json(a: Found, b: Found, table: Table) -> dict[str, Any]:
     return {"a": a.variant.name, "b": b.variant.name, **metrics, "notes": table.warnings}
 
 
-def differing_sentences(a: Found, b: Found, split: str, count: int) -> list[dict[str, Any]]:
-    """Return the sentences whose mean BLEU over seeds differs most, the longer first among equals.
+def differing_sentences(
+    a: Found, b: Found, split: str, count: int, metric: Metric = BLEU
+) -> list[dict[str, Any]]:
+    """Return the sentences whose mean score over seeds differs most, the longer first among equals.
 
     Each side shows the translation of the seed that is nearest to its mean. Results hold no text,
     so that is None unless `runs/` or the prepared corpus is at hand.
     """
-    sides = {"a": a, "b": b}
+    sides, size = {"a": a, "b": b}, a.variant.sentences["tokens"].shape[1]
     bleu = {k: sentence_bleu(BLEU.statistics(side.variant.sentences)) for k, side in sides.items()}
-    means = {key: scores.mean(axis=0) for key, scores in bleu.items()}
+    scores = bleu
+    if metric.name != BLEU.name:
+        scores = {k: metric.score(metric.statistics(s.variant.sentences)) for k, s in sides.items()}
+    means = {key: each.mean(axis=0) for key, each in scores.items()}
     gap = np.abs(means["b"] - means["a"]).round(6)
     order = np.lexsort((-a.variant.sentences["tokens"][0], -gap))[:count]
     if not (lines := order[gap[order] > 0].tolist()):
         return []
-    sources, references = _sources_and_references(a, split)
+    sources, references = sources_and_references(a.study, a.variant.runs[0], split, size)
     sentences = []
     for line in lines:
         sentence = {
             "line": line + 1,
-            "a_bleu": means["a"][line],
-            "b_bleu": means["b"][line],
+            **{f"{key}_bleu": bleu[key][:, line].mean() for key in sides},
+            **{f"{key}_score": means[key][line] for key in sides},
             "source": sources and sources[line],
             "reference": references and references[line],
         }
         for key, side in sides.items():
-            run = side.variant.runs[np.abs(bleu[key][:, line] - means[key][line]).argmin()]
-            translations = _read_lines(side, run.id, f"{split}.hyp")
+            run = side.variant.runs[np.abs(scores[key][:, line] - means[key][line]).argmin()]
+            translations = read_lines(text_path(side.study, run, split, "hyp"), size)
             sentence |= {key: translations and translations[line], f"{key}_seed": run.config.seed}
         sentences.append(sentence)
     return sentences
 
 
-def _mean_and_deviation(scores: np.ndarray) -> str:
-    return f"{scores.mean():.2f}" + formatting.fill(" ± {:.2f}", pd.Series(scores).std())
-
-
-def _sources_and_references(side: Found, split: str) -> tuple[list[str] | None, list[str] | None]:
-    run = side.variant.runs[0]
-    sources, references = (_read_lines(side, run.id, f"{split}.{kind}") for kind in ("src", "ref"))
-    # WMT14 is at hand only where the run was made, and is too large to fetch for a few lines.
-    if sources is None and split == "dev" and (references or run.config.data.corpus != "wmt14"):
-        with suppress(UserError):
-            dev = dev_set_of(run.config.data)
-            if len(dev.references) == _set_size(side):
-                return dev.source_lines, dev.references
-    return sources, references
-
-
-def _read_lines(side: Found, run_id: str, name: str) -> list[str] | None:
-    """Return the lines of a file in a run's folder, or None if it is absent or of another set."""
-    with suppress(OSError, UnicodeError):
-        lines = (side.study.runs / run_id / name).read_bytes().decode().split("\n")[:-1]
-        if len(lines) == _set_size(side):
-            return lines
-    return None
-
-
-def _set_size(side: Found) -> int:
-    return side.variant.sentences["tokens"].shape[1]
+def _mean_and_deviation(scores: pd.Series, row: formatting.Row) -> str:
+    deviation = scores.std() if len(scores) > 1 else None
+    return formatting.score(row | {"score": scores.mean(), "score_sd": deviation})

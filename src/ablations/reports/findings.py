@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ablations.metrics import BLEU, PERPLEXITY
-from ablations.reports.formatting import Row, fill, short_key
+from ablations.reports.formatting import Row, detectable, fill, short_key
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
 from ablations.reports.writers import Table
@@ -97,7 +97,7 @@ def findings(results: Results) -> Table:
         text_columns=list(cells.columns),
         groups=list(cells[""]),
         warnings=results.warnings([row for row in rows if row["paper_change"]]),
-        notes=[correlation, rule],
+        notes=[correlation, rule, *detectable(results.rows(BLEU), BLEU.label)],
     )
     was_run = frame["finding"] != NOT_RUN
     if not_run := ", ".join(map(str, frame["number"][~was_run])):

@@ -1,5 +1,8 @@
 """How a row's numbers are written, the same in every table. What is missing is left empty."""
 
+import math
+from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -7,7 +10,7 @@ import pandas as pd
 from ablations.config.identity import format_value
 from ablations.config.yaml_files import GROUPS
 from ablations.metrics import Metric
-from ablations.stats.verdicts import NO_DIVERGENCE, TOO_FEW_SEEDS
+from ablations.stats.verdicts import NO_DIVERGENCE, POWER, TOO_FEW_SEEDS
 
 Row = dict[str, Any]
 
@@ -49,20 +52,46 @@ def settings(values: dict[str, Any]) -> str:
     return " ".join(f"{short_key(key)}={setting(value)}" for key, value in values.items())
 
 
-def number(value: float | None, sign: str = "") -> str:
+def number(value: float | None, sign: str = "", decimals: int = 2) -> str:
     if value is None:
         return ""
-    return format(value, sign + (".2f" if abs(value) < 1000 else ".3g"))
+    return format(value, sign + (f".{decimals}f" if abs(value) < 1000 else ".3g"))
+
+
+def decimals_for(scores: pd.Series) -> int:
+    """Return the decimals that give scores of an unknown scale four digits."""
+    largest = scores.abs().max()
+    return max(2, 3 - math.floor(math.log10(largest))) if 0 < largest < math.inf else 2
+
+
+def value(row: Row, name: str, sign: str = "") -> str:
+    return number(row[name], sign, row.get("decimals", 2))
 
 
 def score(row: Row) -> str:
     """Write the mean over seeds, and the standard deviation if there is one."""
-    return " ± ".join(filter(None, [number(row["score"]), number(row["score_sd"])]))
+    return " ± ".join(filter(None, [value(row, "score"), value(row, "score_sd")]))
 
 
 def difference(row: Row) -> str:
-    delta, low, high = (number(row[name], "+") for name in ("delta", "delta_low", "delta_high"))
+    delta, low, high = (value(row, name, "+") for name in ("delta", "delta_low", "delta_high"))
     return f"{delta} [{low}, {high}]" if low else delta
+
+
+def verdict(row: Row) -> str:
+    return ": ".join(filter(None, [row["verdict"], row["remark"]]))
+
+
+def detectable(rows: Sequence[Row], unit: str = "") -> list[str]:
+    """Return a note on the smallest difference that the rows could have shown, if any could."""
+    sizes = [row["detectable"] for row in rows if row["detectable"]]
+    if not sizes:
+        return []
+    size = f"{number(median(sizes), '', rows[0].get('decimals', 2))} {unit}".strip()
+    where = " in the median row" * (len(sizes) > 1)
+    return [
+        f"The smallest difference that would be found, {POWER:.0%} of the time, is {size}{where}."
+    ]
 
 
 def p_value(p: float | None) -> str:
@@ -91,14 +120,20 @@ def needs_note(split: str) -> str:
     )
 
 
-def margins(*metrics: Metric, reference: str = "base") -> str:
-    """Write the metrics' margins, as in "±0.5 BLEU, or ±2% of base's perplexity"."""
-    return ", or ".join(
+def same(*metrics: Metric, reference: str = "base") -> str:
+    """Say what `same` means in these metrics."""
+    margins = [
         f"±{100 * metric.margin:g}% of {reference}'s {metric.long_name}"
         if metric.margin_is_relative
         else f"±{metric.margin:g} {metric.long_name}"
         for metric in metrics
-    )
+        if metric.margin is not None
+    ]
+    sentences = [f"Same: the 90% interval lies within {', or '.join(margins)}."] * bool(margins)
+    sentences += [
+        f"No row is same in {m.label} without --margin." for m in metrics if m.margin is None
+    ]
+    return " ".join(sentences)
 
 
 def params(count: int | None) -> str:

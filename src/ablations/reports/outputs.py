@@ -12,12 +12,12 @@ import jinja2
 import pandas as pd
 
 from ablations.config.identity import format_value, variant_name, varied_keys
-from ablations.metrics import BLEU
+from ablations.metrics import BLEU, Metric
 from ablations.reports import formatting, plots, search, variants
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.findings import findings
 from ablations.reports.results import Results, tabulate
-from ablations.reports.table3 import differences_table, pivots, table3
+from ablations.reports.table3 import dev_sets_table, differences_table, pivots, table3
 from ablations.reports.writers import Table, save, to_html
 from ablations.stats import intervals, verdicts
 from ablations.store.files import write_text
@@ -38,6 +38,7 @@ class Tables(NamedTuple):
     findings: Table
     pivots: dict[str, Table]
     searches: dict[str, Table]
+    dev_sets: Table | None = None
 
     @property
     def only_searches(self) -> bool:
@@ -67,15 +68,17 @@ def report_path(study: Study, split: str = "dev") -> Path:
 
 
 def write_tables(
-    study: Study, split: str = "dev", margin: float = BLEU.margin, *, searches: bool = True
+    study: Study, split: str = "dev", metric: Metric = BLEU, *, searches: bool = True
 ) -> Tables:
     """Write the study's tables. This is quick: it draws nothing."""
-    results = tabulate(study, split, margin)
+    results = tabulate(study, split, metric)
     main = {
         "table3": table3(results),
         "differences": differences_table(results),
         "findings": findings(results),
     }
+    if by_set := dev_sets_table(results):
+        main["dev_sets"] = by_set
     searched = search.build(study) if searches and split == "dev" else {}
     for stem, table in (main | searched).items():
         save(table, study.results, for_split(stem, split))
@@ -103,7 +106,7 @@ def write_report(
     results = tables.results
     study, split = results.study, results.split
     folder, planned = study.results / for_split("plots", split), plots.plots(results)
-    stamp = f"{_hash_of_inputs(study)} margin={results.metric.margin}"
+    stamp = f"{_hash_of_inputs(study)} {results.metric.key} margin={results.metric.margin}"
     if unless_current and _has_stamp(report_path(study, split), f'{stamp}"'):
         return write_plots(planned, folder, redraw=False)
     pictures = write_plots(planned, folder)
@@ -115,6 +118,7 @@ def write_report(
         sections += [
             Section("Findings", [tables.findings]),
             Section("Table 3", [tables.table3, *tables.pivots.values()]),
+            Section("Dev sets", [tables.dev_sets] if tables.dev_sets else []),
             Section("Plots", pictures=pictures),
             Section("Differences", [tables.differences] if results.variants[1:] else []),
         ]
@@ -126,7 +130,7 @@ def write_report(
         stamp=stamp,
         results=results,
         sections=[each for each in sections if each.tables or each.pictures or each.text],
-        margins=formatting.margins(*results.metrics),
+        same=formatting.same(*results.metrics),
         provenance=_provenance(results),
         base=_base_settings(results),
         failures=_failures(results),
@@ -139,7 +143,7 @@ def write_report(
 
 
 def is_current(study: Study) -> bool:
-    """Return whether the report was made from the records as they are now, with any margin."""
+    """Return whether the report was made from the records as they are now, in any metric."""
     return _has_stamp(report_path(study), _hash_of_inputs(study))
 
 

@@ -96,6 +96,9 @@ def _draw_differences(axes: "Axes", metric: Metric, base: Row, rows: list[Row]) 
             if row["delta_low"] is not None:
                 interval = [scale * row["delta_low"], scale * row["delta_high"]]
                 axes.plot(interval, [y, y], color=colour)
+                if verdict == "unclear" and interval[0] * interval[1] > 0:
+                    why = row["remark"].rpartition("; ")[2]
+                    axes.annotate(why, (sum(interval) / 2, y - 0.2), ha="center", size=5.5)
         if ours:
             deltas = [scale * row["delta"] for row in ours.values()]
             axes.plot(deltas, list(ours), marker, color=colour, label=verdict)
@@ -103,8 +106,9 @@ def _draw_differences(axes: "Axes", metric: Metric, base: Row, rows: list[Row]) 
         scale = 100 / base["paper"] if is_relative else 1
         style: dict[str, Any] = {"color": INK, "fillstyle": "none", "markeredgewidth": 0.8}
         axes.plot([scale * x for x in papers.values()], list(papers), "D", label=_PAPERS, **style)
-    margin = 100 * metric.margin if is_relative else metric.margin
-    axes.axvspan(-margin, margin, color=COLOURS[0], alpha=0.08, linewidth=0)
+    if metric.margin is not None:
+        margin = 100 * metric.margin if is_relative else metric.margin
+        axes.axvspan(-margin, margin, color=COLOURS[0], alpha=0.08, linewidth=0)
     axes.axvline(0, color=GREY, linewidth=0.8)
     for y, (above, below) in enumerate(pairwise(rows)):
         if above["group"] != below["group"]:

@@ -1,8 +1,7 @@
 """The DataFrame behind every table and plot of a study: one row for each variant."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from ablations.config.identity import format_value
-from ablations.errors import UserError
-from ablations.metrics import BLEU, METRICS, Metric, is_blank
-from ablations.reports.formatting import Row, rows_of
+from ablations.config.schema import Config
+from ablations.metrics import BLEU, METRICS, TER, Metric, is_blank
+from ablations.reports.formatting import Row, decimals_for, rows_of
 from ablations.reports.paper import paper_row
 from ablations.reports.variants import Variant, gather, read_records, with_scores
 from ablations.stats import verdicts
 from ablations.stats.intervals import Sample
 from ablations.store.records import Base, Record, Study
+from ablations.store.settling import Rule
 
 # These settings always have a column. Any other that varies gets one under its dotted key.
 _SETTINGS = {
@@ -29,7 +29,7 @@ _SETTINGS = {
     "window": "model.window",
     "steps": "train.steps",
 }
-# Scripts rely on this order. The columns of a further metric come after these.
+# Scripts rely on this order. Further columns come after these and the settings.
 _COLUMNS = """
     group variant layers d_model d_ff heads d_k d_v dropout label_smoothing positions window steps
     seeds params ppl bleu bleu_sd delta_bleu delta_low delta_high p p_adj verdict delta_ppl
@@ -41,6 +41,7 @@ _COLUMNS = """
 _TEXT_COLUMNS = "group variant positions sweep study data note"
 _INTEGER_COLUMNS = "layers d_model d_ff heads d_k d_v window steps seeds params best_step"
 _BLANK_SHARE_TO_WARN_OF = 0.01
+SHARED_SEEDS_ONLY = "the difference is over the seeds that both sides have"
 
 
 def columns_of(metric: Metric) -> dict[str, str]:
@@ -52,6 +53,13 @@ def columns_of(metric: Metric) -> dict[str, str]:
         judged = {general: f"{name}_{general}" for general in verdicts.COLUMNS}
         judged |= {f"delta{end}": f"delta_{name}{end}" for end in ("", "_low", "_high")}
     return {"score": name, "score_sd": f"{name}_sd", **judged}
+
+
+def is_free_name(name: str) -> bool:
+    """Return whether a user's metric can have this name without taking another's column."""
+    taken = {column for each in (*METRICS.values(), TER) for column in columns_of(each).values()}
+    taken |= {*_COLUMNS.split(), "score", "paper", "decimals", "a", "b", "notes", "sentences"}
+    return taken.isdisjoint(columns_of(replace(TER, name=name)).values())
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,11 @@ class Results:
     def set_description(self) -> str:
         return describe_set(self.base, self.split)
 
+    @property
+    def dev_sets(self) -> Sequence[str]:
+        """Return the named sets that the sentences are from, if there are several."""
+        return _dev_sets(self.base, self.split)
+
     def rows(self, metric: Metric | None = None) -> list[Row]:
         """Return the frame's rows, with one metric's columns under their general names.
 
@@ -87,14 +100,18 @@ class Results:
         """
         metric = metric or self.metric
         columns = columns_of(metric) | {"paper": f"paper_{metric.name}"}
+        style = {"decimals": decimals_for(self.frame[metric.name])} if metric.code else {}
         return [
-            row | {general: row.get(name) for general, name in columns.items()}
+            row | {general: row.get(name) for general, name in columns.items()} | style
             for row in self._rows
         ]
 
     @cached_property
     def _rows(self) -> list[Row]:
         return rows_of(self.frame)
+
+    def in_column_order(self) -> list[Metric]:
+        return _in_column_order(self.metrics)
 
     def sweeps(self) -> dict[str, list[int]]:
         """Return each sweep's rows, without base. Rows of no sweep are under the empty name."""
@@ -116,76 +133,105 @@ class Results:
         return [*self.data_warnings(), *blanks]
 
 
-def tabulate(study: Study, split: str = "dev", margin: float = BLEU.margin) -> Results:
-    """Score and judge every variant of the study. `margin` is BLEU's."""
+def tabulate(study: Study, split: str = "dev", metric: Metric = BLEU) -> Results:
+    """Score and judge every variant of the study, in `metric` and in the usual ones."""
     base = study.base()
     records, stale = read_records(study)
-    variants = with_scores(study, gather(study, records), split)
-    metrics = shared_metrics(variants, margin)
+    variants = with_scores(study, gather(study, records), split, metric)
+    metrics, sets = shared_metrics(variants, metric), _dev_sets(base, split)
 
-    frame = pd.DataFrame([_summary(variant, variants[0]) for variant in variants])
-    frame = frame.assign(study=study.name, margin=margin)
-    families = [{row: variants[row] for row in rows} for rows in _rows_by_sweep(variants).values()]
+    frame = pd.DataFrame(
+        _summary(variant, variants[0]) | _scores_by_set(variant, metrics, sets)
+        for variant in variants
+    )
+    frame = frame.assign(
+        study=study.name, margin=(metric if metric.name == "bleu" else BLEU).margin
+    )
     types = dict.fromkeys(_COLUMNS.split(), "float64") | {"overfitted": "boolean"}
     types |= dict.fromkeys(_INTEGER_COLUMNS.split(), "Int64")
     types |= dict.fromkeys(_TEXT_COLUMNS.split(), "object")
-    for metric in metrics:
-        columns = columns_of(metric)
-        types |= {
-            name: verdicts.COLUMNS.get(general, "float64") for general, name in columns.items()
-        }
-        if judged := [judge(variants[0], family, metric, split) for family in families]:
-            frame = frame.join(pd.concat(judged).rename(columns=columns))
-    frame = frame.reindex(columns=list(types)).astype(types).infer_objects()
+    notes = frame["note"].tolist()
+    for each in _in_column_order(metrics):
+        columns, judged = columns_of(each), judge_study(variants, each)
+        frame = frame.join(to_frame(judged, range(len(variants)), split).rename(columns=columns))
+        types |= {name: verdicts.COLUMNS.get(key, "float64") for key, name in columns.items()}
+        types |= {f"{each.name}_{name}": "float64" for name in sets}
+        for row, judgement in judged.items():
+            if each is metric and judgement.difference.leaves_out_seeds:
+                notes[row] = ", ".join([*pd.Series(notes[row]).dropna(), SHARED_SEEDS_ONLY])
+    frame = frame.assign(note=notes).reindex(columns=list(types)).astype(types).infer_objects()
 
-    for key in _varied_keys(base, variants):
-        if key not in _SETTINGS.values():
-            frame[key] = _setting_column([variant.config.flat()[key] for variant in variants])
+    keys = [key for key in _varied_keys(base, variants) if key not in _SETTINGS.values()]
+    for place, key in enumerate(keys, len(_COLUMNS.split())):
+        values = [variant.config.flat()[key] for variant in variants]
+        frame.insert(place, key, _setting_column(values))
     return Results(study, base, split, metrics, records, stale, variants, frame)
 
 
-def check_margin(margin: float) -> None:
-    if not (math.isfinite(margin) and margin >= 0):
-        raise UserError(f"the margin cannot be {margin}; give BLEU points, such as {BLEU.margin}")
+def shared_metrics(variants: Sequence[Variant], first: Metric) -> list[Metric]:
+    """Return `first`, and the usual metrics for which every run has per-sentence statistics."""
+    scored = [variant.sentences for variant in variants if variant.runs]
+    others = [metric for name, metric in METRICS.items() if name != first.name]
+    return [first, *(metric for metric in others if all(map(metric.is_in, scored)))]
 
 
-def shared_metrics(variants: Sequence[Variant], margin: float) -> list[Metric]:
-    """Return the metrics that every run was scored in, with the user's margin as BLEU's."""
-    check_margin(margin)
-    metrics = METRICS | {BLEU.name: replace(BLEU, margin=margin)}
-    scored = [variant.scores for variant in variants if variant.runs]
-    return [metric for name, metric in metrics.items() if all(name in each for each in scored)]
+def judge_study(variants: Sequence[Variant], metric: Metric) -> dict[int, verdicts.Judgement]:
+    """Judge the rows against base, which comes first. False alarms are limited for each sweep."""
+    return judge(variants, {row: each.sweep for row, each in enumerate(variants) if row}, metric)
 
 
-def judge(base: Variant, family: Mapping[int, Variant], metric: Metric, split: str) -> pd.DataFrame:
-    """Return each variant's difference from base and its verdict, or an empty row for neither."""
+def judge(
+    variants: Sequence[Variant], families: Mapping[int, Hashable], metric: Metric
+) -> dict[int, verdicts.Judgement]:
+    """Judge against the first variant those rows of `families` that can be compared with it."""
+    base = variants[0]
+    if not base.runs:
+        return {}
 
     def sample(variant: Variant) -> Sample:
-        return Sample(*metric.linearise(variant.sentences), variant.has_diverged())
+        seeds = [run.config.seed for run in variant.runs]
+        return Sample(seeds, *metric.linearise(variant.sentences), variant.has_diverged())
 
-    samples = {
-        row: sample(variant)
-        for row, variant in family.items()
-        if variant.can_be_compared(base)
-        if variant.has_same_pieces(base) or not metric.teacher_forced
-    }
-    if not samples:
-        return pd.DataFrame(index=list(family), columns=list(verdicts.COLUMNS)).astype(
-            verdicts.COLUMNS
-        )
-    paired = {row for row in samples if base.has_same_weights(family[row])}
-    unit = base.scores[metric.name].mean() if metric.margin_is_relative else 1
-    judged = verdicts.judge(
-        sample(base),
-        {row: samples.get(row) for row in family},
-        margin=metric.margin * unit,
-        higher_is_better=metric.higher_is_better,
-        paired=paired,
-        identical=paired if metric.teacher_forced else (),
+    def row(variant: Variant, family: Hashable) -> verdicts.Row:
+        has_other_unit = metric.teacher_forced and not variant.has_same_pieces(base)
+        if has_other_unit or not variant.can_be_compared(base):
+            return verdicts.Row(None, family)
+        # Seeds that were added by hand to a settled row make one more look.
+        looks = {*variant.looks, max(len(variant.runs), verdicts.MIN_SEEDS)}
+        return verdicts.Row(sample(variant), family, sorted(looks))
+
+    margin = metric.margin
+    if margin and metric.margin_is_relative:
+        margin *= base.scores[metric.name].mean()
+    rows = {index: row(variants[index], family) for index, family in families.items()}
+    return verdicts.judge(
+        sample(base), rows, margin=margin, higher_is_better=metric.higher_is_better
     )
+
+
+def look(
+    study: Study, sweeps: Collection[str], metric: Metric, rules: Mapping[Config, Rule]
+) -> dict[Config, verdicts.Judgement]:
+    """Judge the sweeps' variants as their table would under these rules of `--settle`.
+
+    A variant that two of the sweeps list is unclear if it is so in either.
+    """
+    variants = [
+        replace(each, looks=rules[each.config].looks) if each.config in rules else each
+        for each in with_scores(study, gather(study), "dev", metric)
+    ]
+    judged = judge_study(variants, metric)
+    rows = sorted(judged, key=lambda row: judged[row].verdict == "unclear")
+    return {variants[row].config: judged[row] for row in rows if variants[row].sweep in sweeps}
+
+
+def to_frame(
+    judged: Mapping[int, verdicts.Judgement], rows: Iterable[int], split: str
+) -> pd.DataFrame:
+    frame = verdicts.to_frame(judged, rows)
     too_small = f"{'dev' if split == 'dev' else 'test'} {verdicts.SET_TOO_SMALL}"
-    judged.loc[judged["to_settle"] == verdicts.SET_TOO_SMALL, "to_settle"] = too_small
-    return judged
+    frame.loc[frame["to_settle"] == verdicts.SET_TOO_SMALL, "to_settle"] = too_small
+    return frame
 
 
 def describe_set(base: Base, split: str) -> str:
@@ -238,6 +284,25 @@ def _summary(variant: Variant, base: Variant) -> Row:
         "overfitted": variant.is_overfitted(),
         "blank_share": is_blank(variant.sentences).mean(),
         "delta_bleu_no_blanks": _delta_without_blanks(variant, base),
+    }
+
+
+def _in_column_order(metrics: Sequence[Metric]) -> list[Metric]:
+    """Put the usual metrics first, so that choosing another only adds columns at the end."""
+    return sorted(metrics, key=lambda metric: [*METRICS, metric.name].index(metric.name))
+
+
+def _dev_sets(base: Base, split: str) -> Sequence[str]:
+    sets = base.config.data.dev_sets or ()
+    return sets if split == "dev" and len(sets) > 1 else ()
+
+
+def _scores_by_set(variant: Variant, metrics: Sequence[Metric], sets: Sequence[str]) -> Row:
+    arrays = variant.sentences
+    return {
+        f"{metric.name}_{name}": metric.score_subset(arrays, arrays["set"][0] == index).mean()
+        for metric in metrics
+        for index, name in enumerate(sets if "set" in arrays else ())
     }
 
 

@@ -1,5 +1,6 @@
-"""Table 3 in the paper's shape, the tests behind its verdicts, and pivots of two-factor grids."""
+"""Table 3 in the paper's shape, and its other views: the tests, each dev set, and pivots."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from itertools import pairwise
 import pandas as pd
 
 from ablations.config.identity import differences
-from ablations.metrics import Metric
+from ablations.metrics import BLEU, PERPLEXITY, Metric
 from ablations.reports import formatting, paper
 from ablations.reports.factors import Crossing, crossing
 from ablations.reports.formatting import MARK, Row, fill
@@ -26,6 +27,7 @@ _PAPERS_SETTINGS = {
 }
 _OTHER = "other changes"
 _MOST_NAMED = 8
+_REMARK_WIDTH = 20  # that of an interval
 
 
 def table3(results: Results) -> Table:
@@ -42,12 +44,12 @@ def table3(results: Results) -> Table:
     )
     varied = {name: column for name, column in settings.items() if any(column[1:])}
     first_of_group = ["" if group == above else group for above, group in pairwise(["", *groups])]
-    short = replace(table, cells=_cells({"group": first_of_group} | varied | scores))
+    short = _for_terminal(table, {"group": first_of_group} | varied | scores)
     if len(split_columns(short, TERMINAL_WIDTH)) > 1:
         # A name says what the settings would, and the verdict must be in the first grid.
         names = {"variant": [row["variant"] for row in rows]}
         costs = {name: scores.pop(name) for name in ("params", "cost")}
-        short = _under_headings(table, names | scores | costs)
+        short = _for_terminal(table, names | scores | costs)
     return replace(table, for_terminal=short)
 
 
@@ -55,22 +57,31 @@ def differences_table(results: Results) -> Table:
     """Return each difference from base with its p-values, in every metric."""
     rows, (first, *others) = results.rows(), results.metrics
     tested = ["delta", "delta_low", "delta_high", "p", "p_adj", "verdict", "to_settle"]
-    csv_columns = ["group", "variant", "seeds", *(columns_of(first)[name] for name in tested)]
+    # Scripts rely on the order up to the note.
+    csv_columns = ["group", "variant", "seeds", *(columns_of(BLEU)[name] for name in tested)]
+    csv_columns += [columns_of(PERPLEXITY)[name] for name in ("score", "score_sd", *tested)]
+    csv_columns += ["data", "note"]
+    for metric in results.in_column_order():
+        further = (
+            ["remark"]
+            if metric.name in paper.DECIMALS
+            else ["score", "score_sd", *tested, "remark"]
+        )
+        csv_columns += [columns_of(metric)[name] for name in further]
     first_tests, other_tests = _tests(results, first), {}
     for metric in others:
-        csv_columns += [columns_of(metric)[name] for name in ("score", "score_sd", *tested)]
         other_tests[metric.label] = [formatting.score(row) for row in results.rows(metric)]
         other_tests |= _tests(results, metric, prefix=f"{metric.label} ")
     names = {"variant": [row["variant"] + formatting.mark(row) for row in rows]}
     groups = [formatting.group(row) for row in rows]
     cells = _cells({"group": groups} | names | first_tests | other_tests)
     method = (
-        "Intervals are per row; p_adj is Holm's correction within the row's own sweep. Same: the "
-        f"interval lies within {formatting.margins(*results.metrics)}."
+        "Intervals are per row; p_adj is Dunnett's correction within the row's own sweep. "
+        f"{formatting.same(*results.metrics)}"
     )
     table = Table(
         f'Differences from base in "{results.study.name}": {results.set_description}',
-        results.frame[[*csv_columns, "data", "note"]],
+        results.frame[csv_columns],
         cells,
         text_columns=[
             "group",
@@ -79,12 +90,31 @@ def differences_table(results: Results) -> Table:
         ],
         groups=groups,
         warnings=[*results.warnings(rows), *_footnotes(results)],
-        notes=[method, formatting.needs_note(results.split)],
+        notes=[method, *_power(results), formatting.needs_note(results.split)],
     )
     # In the terminal it follows Table 3, and need not repeat that.
     adjusted = {f"{first.label} p_adj": first_tests["p_adj"]}
-    short = _under_headings(table, names | adjusted | other_tests)
+    short = _for_terminal(table, names | adjusted | other_tests)
     return replace(table, for_terminal=replace(short, warnings=[], notes=[method]))
+
+
+def dev_sets_table(results: Results) -> Table | None:
+    """Return each row's score on each set, which is what published scores compare with."""
+    if not results.dev_sets:
+        return None
+    rows, metric = results.rows(), results.metric
+    columns = {name: f"{metric.name}_{name}" for name in results.dev_sets} | {"all": metric.name}
+    cells = {"variant": [row["variant"] + formatting.mark(row) for row in rows]}
+    cells |= {name: [formatting.value(row, c) for row in rows] for name, c in columns.items()}
+    return Table(
+        f'{metric.label} on each dev set in "{results.study.name}": {results.data}',
+        results.frame[["group", "variant", "seeds", *columns.values(), "note"]],
+        pd.DataFrame(cells),
+        text_columns=["variant"],
+        groups=[formatting.group(row) for row in rows],
+        warnings=[*results.warnings(rows), *_footnotes(results)],
+        notes=["Means over seeds. The verdicts are on all the sets together."],
+    )
 
 
 def pivots(results: Results) -> dict[str, Table]:
@@ -98,13 +128,27 @@ def _cells(columns: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     return pd.DataFrame({name: column for name, column in columns.items() if any(column)})
 
 
-def _under_headings(table: Table, columns: Columns) -> Table:
-    """Return the table with these columns, and a line above each group in place of its column."""
-    columns = {name: list(column) for name, column in columns.items()}
-    for row in reversed(table.group_starts()):
-        for name, column in columns.items():
-            column.insert(row, f"{table.groups[row]}:" if name == "variant" else "")
-    return replace(table, cells=_cells(columns), groups=())
+def _for_terminal(table: Table, columns: Columns) -> Table:
+    """Return the table with these columns, made narrow.
+
+    A verdict's remark goes under its interval. Without a column of groups, each gets a line above.
+    """
+    lines = []
+    headed = () if "group" in columns else table.group_starts()
+    for row, texts in enumerate(zip(*columns.values(), strict=True)):
+        line, interval = dict(zip(columns, texts, strict=True)), ""
+        below: dict[int, dict[str, str]] = defaultdict(dict)
+        for name in columns:
+            interval = name if name.startswith("Δ") else interval
+            if name.endswith("verdict"):
+                line[name], _, remark = line[name].partition(": ")
+                for depth, words in enumerate(textwrap.wrap(remark, _REMARK_WIDTH)):
+                    below[depth][interval] = words
+        if row in headed:
+            lines.append({"variant": f"{table.groups[row]}:"})
+        lines += [line, *below.values()]
+    cells = _cells({name: [line.get(name, "") for line in lines] for name in columns})
+    return replace(table, cells=cells, groups=())
 
 
 def _settings(results: Results) -> Columns:
@@ -124,6 +168,7 @@ def _settings(results: Results) -> Columns:
 
 def _scores(results: Results) -> Columns:
     rows, (first, *others) = results.rows(), results.metrics
+    others = [other for other in others if other.name in paper.DECIMALS]
     columns = {
         "n": [f"{row['seeds']}{formatting.mark(row)}" for row in rows],
         "params": [formatting.params(row["params"]) for row in rows],
@@ -146,7 +191,7 @@ def _tests(results: Results, metric: Metric, prefix: str = "") -> Columns:
         f"Δ{metric.label} [95%]": [formatting.difference(row) for row in rows],
         f"{prefix}p": [formatting.p_value(row["p"]) for row in rows],
         f"{prefix}p_adj": [formatting.p_value(row["p_adj"]) for row in rows],
-        f"{prefix}verdict": [row["verdict"] or "" for row in rows],
+        f"{prefix}verdict": [formatting.verdict(row) for row in rows],
         f"{prefix}needs": [formatting.needs(row) for row in rows],
     }
 
@@ -170,18 +215,35 @@ def _footnotes(results: Results) -> list[str]:
     return footnotes
 
 
+def _power(results: Results, rows: Sequence[Row] | None = None) -> list[str]:
+    """Say what the study could have found, and which intervals allow for repeated looks."""
+    notes = formatting.detectable(rows or results.rows(), results.metric.label)
+    if looks := {look for variant in results.variants[1:] for look in variant.looks}:
+        notes.append(
+            "Rows that were settled have wider intervals, which allow for looks at "
+            f"{', '.join(map(str, sorted(looks)))} seeds."
+        )
+    return notes
+
+
 def _notes(results: Results) -> list[str]:
     rows, metric, base = results.rows(), results.metric, results.variants[0].config.flat()
     shown = {key: base[key] for key in (*_PAPERS_SETTINGS, *results.varied_keys())}
     method = (
         f"Ours: mean ± standard deviation over n seeds. Δ{metric.label} is from base, with a 95% "
-        "interval for seed noise and the choice of sentences. Same: within "
-        f"{formatting.margins(metric)}. A verdict needs {MIN_SEEDS} seeds. Cost: a run's training "
-        "time × its devices."
+        f"interval for seed noise and the choice of sentences. {formatting.same(metric)} A verdict "
+        f"needs {MIN_SEEDS} seeds. Cost: a run's training time × its devices."
     )
     if facts := mixed_provenance(*results.variants):
         method += f" Runs differ in {' and '.join(facts)}, so their costs are not alike."
     notes = [f"A blank setting is as in base: {formatting.settings(shown)}", method]
+    notes += _power(results)
+    if results.dev_sets and rows[0]["score"] is not None:
+        own = (
+            f"{name} {formatting.value(rows[0], f'{metric.name}_{name}')}"
+            for name in results.dev_sets
+        )
+        notes.append(f"Base's {metric.label} on each dev set: {', '.join(own)}.")
     if any(row["to_settle"] not in (None, NO_DIVERGENCE) for row in rows):
         notes.append(formatting.needs_note(results.split))
     if any(row["paper_bleu"] for row in rows):
@@ -189,6 +251,8 @@ def _notes(results: Results) -> list[str]:
             "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
             "Compare differences from base, not scores."
         )
+    if metric.code:
+        notes.append(f"{metric.label} is the mean over sentences of {metric.code}.")
     signatures = {signature for variant in results.variants for signature in variant.signatures}
     notes += [f"sacreBLEU {signature}" for signature in sorted(signatures)]
     if results.stale:
@@ -229,5 +293,8 @@ def _pivot(results: Results, sweep: str, grid: Crossing) -> Table:
         cells,
         text_columns=list(cells.columns),
         warnings=warnings,
-        notes=["Mean ± standard deviation over seeds, and the verdict against base."],
+        notes=[
+            "Mean ± standard deviation over seeds, and the verdict against base.",
+            *_power(results, shown),
+        ],
     )

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ablations.config.changes import apply_changes, parse_overrides, read_changes
-from ablations.config.identity import differences, variant_changes, variant_name, variant_of
+from ablations.config.identity import variant_changes, variant_name, variant_of
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import SWEEPS
 from ablations.errors import UserError, suggest
-from ablations.metrics import Scores, reference_lengths
+from ablations.metrics import BLEU, Metric, Scores, reference_lengths
+from ablations.reports.rescoring import Rescorer
 from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.records import Base, Failure, Outcome, Record, Study
+from ablations.store.settling import read_rules
 
 # A variant is overfitted if it was best within this share of its steps, and ended this much worse.
 OVERFIT_STEPS, OVERFIT_RISE = 0.8, 0.01
@@ -38,6 +40,7 @@ class Variant:
     records: Sequence[Record] = ()  # in the order of their seeds
     failures: Sequence[Failure] = ()
     planned_seeds: frozenset[int] = frozenset()
+    looks: Sequence[int] = ()  # the numbers of seeds at which `--settle` may have stopped it
     # `with_scores` fills in the rest, for one set of sentences.
     runs: Sequence[Record] = ()  # the records that were scored on it
     scores: Mapping[str, np.ndarray] = field(default_factory=dict)  # (seeds,) for each metric
@@ -77,17 +80,6 @@ class Variant:
 
     def has_same_pieces(self, other: "Variant") -> bool:
         return len({run.vocabulary for run in (*self.runs, *other.runs)}) <= 1
-
-    def has_same_weights(self, other: "Variant") -> bool:
-        """Return whether the two variants decode the same trained models.
-
-        Equal perplexities, seed by seed, show that no run was trained again in between.
-        """
-        return (
-            all(key.startswith("decode.") for key in differences(self.config, other.config))
-            and len(self.runs) == len(other.runs)
-            and np.allclose(self.scores["ppl"], other.scores["ppl"], rtol=1e-6)
-        )
 
     def missing_seeds(self) -> list[str]:
         """Describe the seeds that the scores lack, as in `["1 diverged", "2 missing"]`."""
@@ -144,6 +136,9 @@ def gather(study: Study, records: Sequence[Record] | None = None) -> list[Varian
             planned[config].update(grid.seeds)
             if config != base_config:
                 rows.append((grid.group, grid.name, config))
+    listed, rules = {base_config, *planned}, read_rules(study)
+    for config, rule in rules.items():
+        planned[config].update(range(1, rule.seeds + 1))
 
     finished = {record.id for record in records}
     failures = [f for f in study.failures().values() if base.counts(f) and f.id not in finished]
@@ -159,9 +154,10 @@ def gather(study: Study, records: Sequence[Record] | None = None) -> list[Varian
     def row(group: str, sweep: str, config: Config) -> Variant:
         variant = _variant(base, config, outcomes.get(config, ()))
         seeds = frozenset(planned.get(config, ()))
-        return replace(variant, group=group, sweep=sweep, planned_seeds=seeds)
+        looks = rules[config].looks if config in rules else ()
+        return replace(variant, group=group, sweep=sweep, planned_seeds=seeds, looks=looks)
 
-    unlisted = [row("other", "", config) for config in outcomes.keys() - {base_config, *planned}]
+    unlisted = [row("other", "", config) for config in outcomes.keys() - listed]
     return [row(*each) for each in rows] + sorted(unlisted, key=lambda variant: variant.name)
 
 
@@ -175,9 +171,14 @@ def _variant(base: Base, config: Config, outcomes: Sequence[Outcome]) -> Variant
     )
 
 
-def with_scores(study: Study, variants: Sequence[Variant], split: str) -> list[Variant]:
-    """Return the variants with their scores on dev, test, or a set that `evaluate` was given."""
-    read = _score_reader(study, split)
+def with_scores(
+    study: Study, variants: Sequence[Variant], split: str, metric: Metric = BLEU
+) -> list[Variant]:
+    """Return the variants with their scores on dev, test, or a set that `evaluate` was given.
+
+    Runs that lack `metric` are scored in it now.
+    """
+    read, rescorer = _score_reader(study, split), Rescorer(study, split, metric)
     # The test set is in no id, so a record may hold the scores of an earlier one.
     test_set = study.base().config.data.test or _commonest(
         record.config.data.test for variant in variants for record in variant.records
@@ -190,6 +191,7 @@ def with_scores(study: Study, variants: Sequence[Variant], split: str) -> list[V
             return variant
         usual = _commonest(_set_of(scores) for _, scores in found)
         runs, kept = zip(*(each for each in found if _set_of(each[1]) == usual), strict=True)
+        kept = tuple(map(rescorer.complete, runs, kept))
         return replace(
             variant,
             runs=runs,
@@ -198,7 +200,9 @@ def with_scores(study: Study, variants: Sequence[Variant], split: str) -> list[V
             signatures=frozenset(scores.signature for scores in kept),
         )
 
-    return [scored(variant) for variant in variants]
+    variants = [scored(variant) for variant in variants]
+    rescorer.check_all_scored()
+    return variants
 
 
 def studies_scored_on(studies: Sequence[Study], split: str) -> list[Study]:

@@ -296,4 +296,5 @@ def to_html(table: Table) -> str:
 
 
 def _badge(text: str) -> str:
-    return f'<span class="badge" data-is="{text}">{text}</span>' if text else ""
+    word, _, remark = text.partition(":")
+    return f'<span class="badge" data-is="{word}">{word}</span>{remark}' if text else ""

@@ -96,14 +96,15 @@ class Job(BaseModel):
             return False
 
     def outcome(self) -> Record | Failure | None:
-        """Return how the run ended. A record counts only if it has the wanted test scores."""
-        study, test = Study(self.study), self.config.data.test
+        """Return how the run ended."""
+        study = Study(self.study)
         record = study.record(self.id)
-        if record and (
-            not test or (record.config.data.test == test and "test_bleu" in record.metrics)
-        ):
-            return record
-        return study.failure(self.id)
+        return record if record and self.is_answered_by(record) else study.failure(self.id)
+
+    def is_answered_by(self, record: Record) -> bool:
+        """Return whether the run's record has the test scores that are wanted, if any are."""
+        test = self.config.data.test
+        return not test or (record.config.data.test == test and "test_bleu" in record.metrics)
 
     def identity(self) -> dict[str, Any]:
         """Return the fields that a record and a failure share."""

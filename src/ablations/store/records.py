@@ -39,6 +39,8 @@ class Base(Stored):
     fingerprint: str
     recipe: int
     synthetic: bool
+    revisions: int = 0
+    """The shipped configs had been revised this many times when the study began."""
 
     def counts(self, outcome: "Outcome") -> bool:
         """Return False for a run of another recipe version or on other data."""
@@ -211,10 +213,12 @@ class Study:
         return self.record(run_id) or self.failure(run_id)
 
     def sentences(self, run_id: str) -> dict[str, np.ndarray]:
-        """Return a record's per-sentence arrays: `<split>_{bleu, nll, tokens, source_words}`."""
-        return read_arrays(self._sentences_path(run_id))
+        """Return a record's per-sentence arrays, such as `dev_bleu` and `dev_nll`."""
+        return read_arrays(self.sentences_path(run_id))
 
     def save_base(self, base: Base) -> None:
+        if self.exists():
+            base = base.model_copy(update={"revisions": self.base().revisions})
         write_json(self.results / "study.json", base)
 
     def save_grid(self, grid: Grid) -> None:
@@ -237,12 +241,12 @@ class Study:
         return self.results / "trials" / trial.search / f"{trial.key}.json"
 
     def save_record(self, record: Record, sentences: dict[str, Any]) -> None:
-        write_arrays(self._sentences_path(record.id), record, sentences)
+        write_arrays(self.sentences_path(record.id), record, sentences)
         self._finish(record)
 
     def copy_record(self, record: Record, sentences: bytes) -> None:
         """Save a record with its arrays as another machine stored them."""
-        with atomic_write(self._sentences_path(record.id)) as file:
+        with atomic_write(self.sentences_path(record.id)) as file:
             file.write(sentences)
         self._finish(record)
 
@@ -256,11 +260,11 @@ class Study:
         write_json(self.results / "records" / f"{record.id}.json", record)
         self.forget_failure(record.id)
 
-    def _sentences_path(self, run_id: str) -> Path:
+    def sentences_path(self, run_id: str) -> Path:
         return self.results / "records" / f"{run_id}.npz"
 
     def _has_sentences(self, run_id: str) -> bool:
-        path = self._sentences_path(run_id)
+        path = self.sentences_path(run_id)
         if not (valid := is_valid_zip(path)):
             log.warning("%s is missing or damaged, so its run counts as not done", path)
         return valid

@@ -14,6 +14,7 @@ from ablations.launch.options import Options
 from ablations.launch.ranks import TAKEN
 from ablations.launch.slots import choose_slots
 from ablations.launch.slurm import SlurmExecutor
+from ablations.store import sharing
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record
 from ablations.store.trials import score_of
@@ -126,7 +127,8 @@ class _Coordinator:
 
     def _start(self, job: Job) -> None:
         self.queue = [other for other in self.queue if other.id != job.id]
-        if is_settled(job, retry=self.options.retry):  # by another command, meanwhile
+        sharing.take([job])
+        if is_settled(job, retry=self.options.retry):  # by another command or study
             self.progress.skip(job)
             return
         self.grids.start(job)

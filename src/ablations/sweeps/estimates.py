@@ -9,6 +9,7 @@ import joblib
 from ablations.config.schema import Config
 from ablations.launch.options import Options
 from ablations.launch.slots import choose_slots
+from ablations.store import sharing
 from ablations.store.records import Record
 from ablations.store.trials import trials_of
 from ablations.sweeps.planning import Plan, examples
@@ -59,8 +60,9 @@ def estimate(plan: Plan, options: Options) -> Estimate | None:
 
 def _left(plan: Plan, options: Options) -> list[tuple[Config, float]]:
     """Return each set of weights that is still to be trained, with the share of its steps left."""
-    jobs = (job for job in all_jobs(plan) if not is_settled(job, retry=options.retry))
-    left = []
+    jobs = [job for job in all_jobs(plan) if not is_settled(job, retry=options.retry)]
+    left, offers = [], sharing.offers(jobs)
+    jobs = [job for job in jobs if job.id not in offers]
     for job in {job.weights_id: job for job in jobs if not job.weights.exists()}.values():
         done = job.progress().get("step", 0) if job.checkpoint.exists() else 0
         left.append((job.config, 1 - done / job.config.train.steps))

@@ -7,7 +7,7 @@ import json
 import logging
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,19 +16,21 @@ from typing import Any
 from ablations.config import identity
 from ablations.config.changes import Change, apply_changes, as_config, read_config
 from ablations.config.paths import READING_KEYS
+from ablations.config.revisions import REVISIONS, Revision, earlier_forms, undo
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import GROUPS, find_yaml, known_names
 from ablations.data.corpora import fingerprint
 from ablations.data.pinning import pin
 from ablations.errors import UserError
+from ablations.store import sharing
 from ablations.store.jobs import Job
 from ablations.store.records import Base, Grid, Search, Study, Trial
 from ablations.sweeps.files import Sweep
 
 # Scores can be compared only on the same dev set, counted in the same way.
-_SHARED = ("corpus", "train", "dev", "test", "source", "target", "dev_size", "tokenizer", "concat")
+_SHARED = "corpus train dev dev_sets test source target dev_size tokenizer concat"
 _READING_KEYS = {f"data.{name}" for name in READING_KEYS}
-_CORPUS_KEYS = {f"data.{name}" for name in _SHARED} | _READING_KEYS
+_CORPUS_KEYS = {f"data.{name}" for name in _SHARED.split()} | _READING_KEYS
 
 
 DEFAULT_SEEDS = 3
@@ -67,6 +69,7 @@ class Plan:
                     message = 'the search "%s" or its seeds have changed, so it draws afresh'
                     log.warning(message, search.name)
                 self.study.save_search(search)
+        sharing.take(self.jobs)
 
 
 def plan_sweeps(study: Study, config: Config, sweeps: Iterable[Sweep], seeds: int | None) -> Plan:
@@ -218,20 +221,47 @@ def choose_base(
     config: str | Path | Config, overrides: Sequence[Change], study: str | None
 ) -> tuple[Study, Config]:
     """Return the study and its base config, with pinned files and still with its own seed."""
-    written = as_config(config)
-    name = _name_of(written) if isinstance(config, Config) else find_yaml(config, "config").stem
     for change in overrides:
         if change.key == "seed":
             raise UserError(f"{change.place}: a sweep's base has no seed; use --seeds N")
-    asked = apply_changes(written, overrides)
-    base = pinned(asked, overrides)
-    if changed := _changed(written, asked, base):
-        name += f"-{identity.digest(changed, 6)}"
-    chosen = Study(name if study is None else study)
+    written = as_config(config)
+    file = None if isinstance(config, Config) else find_yaml(config, "config")
+
+    def resolve(written: Config, undone: Sequence[Revision] = ()) -> tuple[Study, Config]:
+        name = file.stem if file else _name_of(written, undone)
+        asked = apply_changes(written, overrides)
+        base = pinned(asked, overrides)
+        if changed := _changed(written, asked, base):
+            name += f"-{identity.digest(changed, 6)}"
+        return Study(name if study is None else study), base
+
+    chosen, base = resolve(written)
+    if begun := _begun_earlier(written, resolve):
+        if changes := _describe_changes(begun[1], base):
+            log.warning(
+                'the study "%s" keeps the base that it began with (%s); add --study NAME to start '
+                "one on today's config",
+                begun[0].name,
+                changes,
+            )
+        chosen, base = begun
     check_base(chosen, base)
     if chosen.exists() and chosen.base().fingerprint != fingerprint(base.data):
         log.warning('the data of the study "%s" has changed, so its runs are stale', chosen.name)
     return chosen, base
+
+
+def _begun_earlier(
+    written: Config, resolve: Callable[[Config, Sequence[Revision]], tuple[Study, Config]]
+) -> tuple[Study, Config] | None:
+    """Return the study and base that the same request gave before a shipped config changed."""
+    for count in range(len(REVISIONS)):
+        for earlier in earlier_forms(written, REVISIONS[count:]):
+            study, base = resolve(earlier, REVISIONS[count:])
+            stored = study.base() if study.exists() else None
+            if stored and stored.revisions == count and not _describe_changes(stored.config, base):
+                return study, base
+    return None
 
 
 def pinned(config: Config, changes: Sequence[Change] = ()) -> Config:
@@ -254,30 +284,35 @@ def _changed(old: Config, new: Config, new_pinned: Config) -> dict[str, Any]:
     return {key: values[key] for key in identity.differences(old, new) if key not in _READING_KEYS}
 
 
-def _name_of(config: Config) -> str:
+def _name_of(config: Config, undone: Sequence[Revision]) -> str:
     """Name a config after a file with the same settings, so that both find the same runs."""
     for name in known_names("config"):
         with suppress(UserError):
-            if not identity.differences(read_config(name), config):
+            if not identity.differences(undo(read_config(name), undone), config):
                 return name
     return f"custom-{identity.digest(_changed(Config(), config, pinned(config)), 6)}"
 
 
 def check_base(study: Study, base: Config) -> None:
-    """Refuse another base than the stored one. Other data files only make the old runs stale."""
-    stored = study.base().config if study.exists() else base
+    """Refuse another base than the stored one."""
+    if study.exists() and (changes := _describe_changes(study.base().config, base)):
+        raise UserError(
+            f'{study.results / "study.json"}: the study "{study.name}" has another base '
+            f"({changes}); undo that, or start a new study with --study NAME"
+        )
+
+
+def _describe_changes(stored: Config, base: Config) -> str:
+    """Say how `base` differs from a study's. Other data files only make the old runs stale."""
     free = {"data.train", "data.dev"}
     if stored.data.dev != base.data.dev:
         free.add("data.dev_size")
-    if changed := {k: v for k, v in identity.differences(stored, base).items() if k not in free}:
-        old, format_value = stored.flat(), identity.format_value
-        keys = ", ".join(
-            f"{k} was {format_value(old[k])}, now {format_value(v)}" for k, v in changed.items()
-        )
-        raise UserError(
-            f'{study.results / "study.json"}: the study "{study.name}" has another base ({keys}); '
-            "undo that, or start a new study with --study NAME"
-        )
+    old = stored.flat()
+    return ", ".join(
+        f"{key} was {identity.format_value(old[key])}, now {identity.format_value(new)}"
+        for key, new in identity.differences(stored, base).items()
+        if key not in free
+    )
 
 
 def base_of(config: Config) -> Base:
@@ -287,6 +322,7 @@ def base_of(config: Config) -> Base:
         fingerprint=fingerprint(config.data),
         recipe=identity.RECIPE,
         synthetic=config.data.synthetic,
+        revisions=len(REVISIONS),
     )
 
 

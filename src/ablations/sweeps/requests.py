@@ -18,6 +18,7 @@ from ablations.config.tokens import MAX_PIECES
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
+from ablations.store import sharing
 from ablations.sweeps.files import Sweep, SweepSource, read_sweeps
 from ablations.sweeps.planning import Plan, choose_base, pinned, plan_run, plan_sweeps
 from ablations.sweeps.states import configs_to_train, unfinished
@@ -120,9 +121,11 @@ def _plan_or_fall_back(
 
 def preflight(plan: Plan, *, retry: bool) -> None:
     """Refuse what would fail later, and prepare the corpus. A refusal leaves nothing behind."""
-    for job in unfinished(plan, retry=retry):
+    jobs = unfinished(plan, retry=retry)
+    offers = sharing.offers(jobs)
+    for job in jobs:
         # An unfinished run that has a record only lacks test scores, which need its weights.
-        if plan.study.record(job.id) and not job.weights.exists():
+        if plan.study.record(job.id) and not (job.weights.exists() or job.id in offers):
             raise UserError(
                 f"{job.weights} is absent, so {job.name} cannot be scored on the test set; restore "
                 f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"

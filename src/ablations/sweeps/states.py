@@ -1,6 +1,6 @@
 """Where each run of a plan or of a stored study stands."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, Literal
@@ -8,8 +8,10 @@ from typing import Any, Literal
 from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config, ModelConfig
 from ablations.errors import RunFailed, UserError
+from ablations.store import sharing
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Outcome, Record, Study
+from ablations.store.settling import read_rules
 from ablations.store.trials import trials_of
 from ablations.sweeps.parameters import changes_of
 from ablations.sweeps.planning import Plan, examples, job_of, trial_jobs
@@ -26,8 +28,10 @@ def is_settled(job: Job, *, retry: bool) -> bool:
 
 
 def unfinished(plan: Plan, *, retry: bool) -> list[Job]:
-    """Return the grids' runs that still need a start."""
-    return [job for job in plan.jobs if not is_settled(job, retry=retry)]
+    """Return the grids' runs that still need a start, which one that another study has does not."""
+    jobs = [job for job in plan.jobs if not is_settled(job, retry=retry)]
+    done = {run_id for run_id, offer in sharing.offers(jobs).items() if offer.record}
+    return [job for job in jobs if job.id not in done]
 
 
 def drawn_jobs(plan: Plan) -> list[Job]:
@@ -54,6 +58,11 @@ def stored_jobs(study: Study) -> list[Job]:
             apply_changes(base.config, read_changes(each, source)) for each in grid.variants
         ]
         configs += [variant.with_seed(seed) for seed in grid.seeds for variant in variants]
+    for variant, rule in read_rules(study).items():
+        own = variant.model_copy(
+            update={"data": variant.data.model_copy(update={"test": base.config.data.test})}
+        )
+        configs += [own.with_seed(seed) for seed in range(1, rule.seeds + 1)]
     for search in study.searches():
         for trial in (trial for trial in trials_of(study, search) if not trial.dropped):
             changes = (changes_of(key, value, source, source) for key, value in trial.point.items())
@@ -122,11 +131,14 @@ def state_of(job: Job, outcome: Record | Failure | None) -> State:
     return "waiting"
 
 
-def describe(jobs: Iterable[Job], *, count_parameters: bool = True) -> list[dict[str, Any]]:
+def describe(
+    jobs: Sequence[Job], *, count_parameters: bool = True, with_other_studies: bool = False
+) -> list[dict[str, Any]]:
     """Return each run's id, variant, resolved config, parameter count and state."""
-    runs = []
+    runs, offers = [], sharing.offers(jobs if with_other_studies else ())
     for job in jobs:
-        outcome = job.outcome()
+        offer = offers.get(job.id)
+        outcome = (offer and offer.record) or job.outcome()
         run: dict[str, Any] = {
             "id": job.id,
             "variant": job.variant,
@@ -138,6 +150,8 @@ def describe(jobs: Iterable[Job], *, count_parameters: bool = True) -> list[dict
         elif count_parameters:
             with suppress(UserError):  # a user's own layer, whose module is not here
                 run["params"] = _parameters(job.config.model, job.config.data.vocab_size)
+        if offer:
+            run["from_study"] = offer.study.name
         if isinstance(outcome, Failure):
             run |= {"step": outcome.step, "cause": outcome.cause, "log": str(job.log)}
         elif outcome is None and (point := job.progress()):

@@ -34,7 +34,7 @@ def score(
         tokens=held_out.target.lengths,
         tokenizer=held_out.tokenizer,
     )
-    return hypotheses, metrics.score_predictions(predictions)
+    return hypotheses, metrics.score_predictions(predictions, dict(held_out.sets))
 
 
 def save_texts(folder: Path, name: str, held_out: HeldOut, hypotheses: list[str]) -> None:

@@ -1,0 +1,2 @@
+extends: quick
+model.dropout: 0.2

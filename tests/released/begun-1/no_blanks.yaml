@@ -1,0 +1,2 @@
+extends: quick
+decode.min_length: 1
