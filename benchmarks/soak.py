@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ablations.store.records import Study
+from ablations.store.records import Record, Study
 
 _SCORES = ("dev_bleu", "dev_chrf", "dev_ppl")
 _BLOWS = [
@@ -35,17 +35,20 @@ def main() -> None:
     options, more = parser.parse_known_args()  # the rest goes to the sweep, such as --devices=2
     command = [sys.executable, "-m", "ablations", "sweep", "heads", "--config=toy", "--seeds=2"]
     command += ["--accelerator=cpu", *more]
+    # Each has a folder of its own, or the second would take its runs from the first.
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         start = time.monotonic()
         subprocess.run([*command, "--study=clean"], check=True, capture_output=True)
+        clean = _results(Study("clean"))
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
         # On average the sweep gets a little less than its share of the time between two kills.
         longest = 1.5 * (time.monotonic() - start) / options.kills
         blows = _soak([*command, "--study=soaked"], options.kills, longest, options.seed)
         subprocess.run([*command, "--study=soaked"], check=True, capture_output=True)
-        clean, soaked = Study("clean"), Study("soaked")
+        soaked = Study("soaked")
         print(*(f"{count:3} × {blow}" for blow, count in sorted(blows.items())), sep="\n")
         resumed = sum(log.read_text().count("resuming") for log in soaked.runs.glob("*/log"))
-        print(f"{len(clean.records())} runs; {resumed} times one resumed from a checkpoint.")
+        print(f"{len(clean)} runs; {resumed} times one resumed from a checkpoint.")
         if problems := _differences(clean, soaked):
             sys.exit("\n".join(["The soaked sweep is not like the clean one:", *problems]))
         print("Scores, curves and weights are those of the clean sweep, bit for bit.")
@@ -103,16 +106,19 @@ def _check_that_all_end(processes: list[psutil.Process]) -> None:
         time.sleep(0.1)
 
 
-def _differences(clean: Study, soaked: Study) -> list[str]:
-    def result(study: Study, run_id: str) -> object:
-        if not (record := study.record(run_id)):
-            return None
-        weights = torch.load(study.weights(run_id))["state_dict"]
+def _results(study: Study) -> dict[str, object]:
+    def result(record: Record) -> object:
+        weights = torch.load(study.weights(record.id))["state_dict"]
         curve = [(point["train_loss"], point["dev_ppl"]) for point in record.curve]
         scores = [record.metrics[name] for name in _SCORES]
         return scores, curve, [weight.numpy().tobytes() for weight in weights.values()]
 
-    problems = [f"{i} differs" for i in clean.records() if result(clean, i) != result(soaked, i)]
+    return {run_id: result(record) for run_id, record in study.records().items()}
+
+
+def _differences(clean: dict[str, object], soaked: Study) -> list[str]:
+    found = _results(soaked)
+    problems = [f"{run_id} differs" for run_id in clean if clean[run_id] != found.get(run_id)]
     litter = (path for pattern in ("resume.ckpt", "*.ckpt.*") for path in Path().rglob(pattern))
     return problems + [f"{path} was left" for path in (*litter, *soaked.results.glob("failures/*"))]
 

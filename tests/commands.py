@@ -83,6 +83,11 @@ def assert_all_end(processes):
             process.kill()
 
 
+def keep_to_itself(study):
+    """Keep other studies from taking this one's runs, so that they train their own."""
+    Path("results", study, "study.json").unlink()
+
+
 def weights(study):
     """Return each run's final weights, by its id."""
     paths = Path("runs", study).glob("*/weights.ckpt")

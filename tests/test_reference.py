@@ -48,7 +48,7 @@ def compared_without_blanks():
     windows = (f"window={r}" for r in (3, 5, 9, 17))
     for name, split in itertools.product((*names, *windows), ("dev", "test")):
         pair = find_pair("min_length=1", f"{name} min_length=1", "reference", split)
-        yield from comparison(*pair, split, 0.5).rows[0]
+        yield from comparison(*pair, split).rows[0]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])

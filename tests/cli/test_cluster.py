@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 import services
 import torch
-from commands import finish, run, start, step_reached, until, weights, write_tiny
+from commands import finish, keep_to_itself, run, start, step_reached, until, weights, write_tiny
 from services import ask
 
 import ablations
@@ -57,6 +57,7 @@ def test_a_job_outlives_its_coordinator_a_time_limit_and_pre_emption(slurm):
         "--accelerator=cpu",
         env=os.environ | {"LOKY_MAX_CPU_COUNT": "1"},
     )
+    keep_to_itself("whole")
     sweep = start(*ON_SLURM, *LONG, "--time=1:30:00", "--partition=main", "--slurm=comment=a b")
     until(step_reached, sweep)
     ((job, minutes, comment),) = (line.split("|") for line in queue("%i|%l|%k"))

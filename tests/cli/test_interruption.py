@@ -12,6 +12,7 @@ from commands import (
     assert_all_end,
     family,
     finish,
+    keep_to_itself,
     run,
     start,
     step_reached,
@@ -90,6 +91,7 @@ def test_two_ranks_leave_one_record_and_one_wandb_run_however_often_they_are_sto
     (checkpoint,) = Path().glob("runs/s/*/resume.ckpt")
     checkpoint.with_name(".resume.ckpt.1234.partial").write_text("left by a kill")
     run(*command)
+    keep_to_itself("s")
     run(*command, "--study=whole")
     assert weights("s") == weights("whole")
     (record,) = Study("s").records().values()

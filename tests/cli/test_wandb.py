@@ -9,7 +9,17 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from commands import assert_all_end, family, finish, run, start, step_reached, until, write_tiny
+from commands import (
+    assert_all_end,
+    family,
+    finish,
+    keep_to_itself,
+    run,
+    start,
+    step_reached,
+    until,
+    write_tiny,
+)
 
 from ablations import table3
 from ablations.store.records import Study
@@ -63,10 +73,12 @@ def test_plain_wandb_sweep_and_agent_give_the_same_table(wandb_server):
     for command in (["sweep", "sweeps/mine.yaml"], ["agent", "me/ablations/sweep0"]):
         subprocess.run([sys.executable, "-m", "wandb", *command], env=online, check=True)
     assert trained(wandb_server) == [("base seed=1", False), ("heads=2 seed=1", False)]
+    by_agents = table3("tiny")
+    keep_to_itself("tiny")
     run(*SWEEP, "--seeds=1", "--study=local")
     columns = ["group", "variant", "seeds", "note"]
-    assert table3("tiny")[columns].equals(table3("local")[columns])
-    assert table3("tiny").ppl.tolist() == pytest.approx(table3("local").ppl.tolist(), rel=0.05)
+    assert by_agents[columns].equals(table3("local")[columns])
+    assert by_agents.ppl.tolist() == pytest.approx(table3("local").ppl.tolist(), rel=0.05)
 
 
 @pytest.mark.slow
