@@ -24,10 +24,10 @@ def rate(trials: int, event: Callable[[np.random.Generator], float]) -> float:
     return float(np.mean([event(generator) for _ in range(trials)]))
 
 
-def false_alarms(trials: int) -> None:
+def false_alarms(fewest: int) -> None:
     print("| Rows | Shared luck | Any `better` or `worse` | Under `--settle` |", end=" ")
     print("`same` at the margin | Under `--settle` |")
-    for rows in (2, 5, 30):
+    for rows, trials in ((2, 5 * fewest), (5, 2 * fewest), (30, fewest)):
         for luck in (0, 1):
             cells = [str(rows), "yes" if luck else "no"]
             # No margin, since `same` would hide some false alarms.
@@ -47,7 +47,7 @@ def false_alarms(trials: int) -> None:
                     judged = design(edge, generator, MARGIN).judged.values()
                     return float(np.mean([each.verdict == "same" for each in judged]))
 
-                cells.append(f"{rate(trials, same):.1%}")
+                cells.append(f"{rate(trials * 2 // rows, same):.1%}")
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -109,7 +109,7 @@ def _mean_outcome(trials: int, design: Callable) -> Sequence[float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=2000, help="small studies get more")
     trials = parser.parse_args().trials
     false_alarms(trials)
     coverage(trials)

@@ -19,10 +19,10 @@ from ablations.config.identity import variant_name
 from ablations.config.schema import DEV_SETS
 from ablations.data.prepared import prepare
 from ablations.metrics import BLEU
-from ablations.stats.intervals import Sample, differences
+from ablations.stats.intervals import Difference, Sample, differences
 from ablations.store.records import Record, Study
 from ablations.sweeps.planning import DEFAULT_SEEDS
-from benchmarks.measuring import show
+from benchmarks.measuring import judge, show
 from benchmarks.whole_runs import KEPT, command
 
 _STUDY, _SEEDS = "dev-sets", 6
@@ -57,7 +57,9 @@ def report(study: Study) -> None:
         for others in itertools.combinations(range(1, len(DEV_SETS)), count):
             chosen = np.isin(runs[0].sentences["dev_set"], [0, *others])
             half_width = statistics.fmean(
-                _median_half_width([[row[seed] for seed in some] for row in rows.values()], chosen)
+                _median_half_width(
+                    _differences([[row[s] for s in some] for row in rows.values()], chosen)
+                )
                 for some in itertools.combinations(seeds, DEFAULT_SEEDS)
             )
             seconds = statistics.fmean(_seconds(run, chosen) for run in runs)
@@ -66,6 +68,19 @@ def report(study: Study) -> None:
             lines.append((half_width * (seconds / 60) ** 0.5, name, figures))
     for cost, name, figures in sorted(lines):
         show(f"  {name}", f"{figures}; half-width × √minutes {cost:.3f}")
+    if len(seeds) >= 2 * DEFAULT_SEEDS:
+        _compare_halves(rows, seeds[:DEFAULT_SEEDS], seeds[DEFAULT_SEEDS : 2 * DEFAULT_SEEDS])
+
+
+def _compare_halves(rows: dict[str, dict[int, Run]], *halves: Sequence[int]) -> None:
+    """Judge the first seeds and the next ones apart. They share the dev set, but no seed's luck."""
+    first, second = (_differences([[r[s] for s in half] for r in rows.values()]) for half in halves)
+    for name, *pair in zip(list(rows)[1:], first, second, strict=True):
+        noises = [each.noise for each in pair if each.noise]
+        both = [f"{d.delta:+.2f} ± {n.half_width():.2f}" for d, n in zip(pair, noises, strict=True)]
+        gap = abs(pair[0].delta - pair[1].delta) / sum(n.seeds_variance for n in noises) ** 0.5
+        show(f"  {name}", f"{' and '.join(both)}: {gap:.1f} standard errors apart")
+    judge("the first seeds' median half-width", _median_half_width(first), " BLEU", most=0.7)
 
 
 def _rows(study: Study) -> dict[str, dict[int, Run]]:
@@ -77,10 +92,15 @@ def _rows(study: Study) -> dict[str, dict[int, Run]]:
     return rows
 
 
-def _median_half_width(rows: Sequence[Sequence[Run]], chosen: np.ndarray) -> float:
+def _differences(
+    rows: Sequence[Sequence[Run]], chosen: np.ndarray | slice = slice(None)
+) -> list[Difference]:
     counts = (np.stack([run.sentences["dev_bleu"][chosen] for run in row]) for row in rows)
     base, *variants = (Sample(range(len(each)), *BLEU.linearise({"bleu": each})) for each in counts)
-    found = differences(base, variants)
+    return differences(base, variants)
+
+
+def _median_half_width(found: Sequence[Difference]) -> float:
     return statistics.median(each.noise.half_width() for each in found if each.noise)
 
 

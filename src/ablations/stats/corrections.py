@@ -34,17 +34,21 @@ def row_level(level: float, base_shares: Sequence[float]) -> float:
     return float(p)
 
 
-def effective_looks(variances: Sequence[float], p: float) -> float:
+def effective_looks(variances: Sequence[float], p: float, df: float = np.inf) -> float:
     """Return how many times likelier than `p` it is that some look has a p-value below `p`.
 
     This is Pocock's group-sequential rule, which sets every look the same level. `variances` are
     those of the estimate at each look. The factor is smaller for any larger p-value.
+
+    With few degrees of freedom, a look's estimate of the noise changes too, so the looks are less
+    alike. The discount for that was chosen by simulation.
     """
     z = -ndtri(p / 2)
     nodes, weights = z * _NODES, z * _WEIGHTS
     going_on, chance = weights * _density(nodes), p
     for before, after in pairwise(variances):
-        correlation = min(np.sqrt(after / before) if before else 1, _HIGHEST_CORRELATION)
+        alike = np.sqrt(after / before) if before else 1
+        correlation = min(alike * (1 - 1 / df**2), _HIGHEST_CORRELATION)
         means, deviation = correlation * nodes, np.sqrt(1 - correlation**2)
         chance += going_on @ _beyond(z, means, deviation)
         moves = _density((nodes[:, None] - means) / deviation) / deviation

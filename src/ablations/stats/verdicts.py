@@ -229,7 +229,8 @@ def _with_looks(found: Difference, looks: Sequence[int], family_size: int) -> Di
     noise = found.noise
     variances = [noise.run_variances.sum() / seeds + noise.items_variance for seeds in looks]
     strictest = ALPHA / family_size / len(looks)
-    return found._replace(noise=noise._replace(looks=effective_looks(variances, strictest)))
+    factor = effective_looks(variances, strictest, noise.df)
+    return found._replace(noise=noise._replace(looks=factor))
 
 
 def _seeds_compared(base: Sample, variant: Sample, found: Difference) -> int:
