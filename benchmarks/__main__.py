@@ -27,6 +27,7 @@ ON_CPU = {
     "model-s": cpu_training.model_s,
     "base-model": cpu_training.base_model,
     "heads": cpu_training.heads,
+    "modern": cpu_training.modern,
     "memory": whole_runs.memory,
     "decoding": cpu_decoding.decoding,
     "overhead": whole_runs.overhead,

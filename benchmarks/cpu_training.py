@@ -11,6 +11,7 @@ import torch
 
 from ablations import load_config
 from ablations.data.batching import Sentences
+from ablations.sweeps.designs import parameters_of
 from ablations.training.hardware import has_bf16
 from benchmarks import plain_loop, product
 from benchmarks.eole_peer import environment, training
@@ -40,6 +41,19 @@ def heads(rounds: int) -> None:
     judge(
         "model S, a step with 32 heads against 8", eight.median / thirty_two.median, "×", most=1.4
     )
+
+
+def modern(rounds: int) -> None:
+    work = _workload("multi30k", 10, 60)
+    todays = {"norm": "pre", "norm_type": "rms", "activation": "swiglu", "positions": "rotary"}
+    works = {"base": work, "modern": work.changed({"model": todays | {"d_ff": 341}})}
+    programs = {name: partial(isolated, product.tokens_per_second, w) for name, w in works.items()}
+    rates = alternate(programs, rounds)
+    for name, each in works.items():
+        size = f"{parameters_of(each.config):,} parameters"
+        show(f"model S, {name}", f"{rates[name]} target tokens/s; {size}")
+    share = rates["modern"].median / rates["base"].median
+    judge("pre-norm, RMSNorm, SwiGLU and rotary against base", share, "×", least=0.85)
 
 
 def _workload(config: str, warmup_steps: int, steps: int) -> Workload:

@@ -16,7 +16,7 @@ from ablations.config.tokens import BOS, MAX_PIECES, PAD
 from ablations.data.batching import Sentences, training_batches
 from ablations.model.numerics import set_numerics
 from ablations.model.transformer import sinusoids
-from ablations.training.module import learning_rate
+from ablations.training.optimizers import learning_rate
 from benchmarks.workload import Workload
 
 

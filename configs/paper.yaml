@@ -31,7 +31,7 @@ model:
   d_v: null
   dropout: 0.1
   attention_dropout: 0.0  # on the attention weights
-  positions: sinusoidal   # or learned, rotary, none
+  positions: sinusoidal   # or learned, rotary, alibi, relative, none
   window: null            # r; null is unrestricted
   window_in: both         # or encoder, decoder
   norm: post              # or pre
@@ -44,6 +44,17 @@ model:
   span: 5                 # longformer
   global_tokens: 1        # longformer
   stride: null            # sparse; null is the root of a sentence's length
+  activation: relu        # or gelu, swiglu, geglu
+  norm_type: layer        # or rms, module:Class
+  qk_norm: false          # normalises each head's queries and keys
+  bias: true
+  kv_heads: null          # a divisor of heads, for grouped queries
+  max_relative: 16        # relative positions are clipped here
+  tie: all                # or decoder, none: which embeddings share a matrix
+  encoder_layers: null    # null: layers
+  decoder_layers: null
+  feed_forward: null      # or module:Class
+  attention: null         # or module:Class
 train:
   steps: 100000
   batch_tokens: 25000     # real target tokens a step
@@ -56,6 +67,13 @@ train:
   precision: auto         # or fp32, bf16
   eval_every: 1500
   average_last: 1         # Table 3 has no checkpoint averaging
+  optimizer: adam         # or muon, module:Class
+  beta1: 0.9
+  beta2: 0.98
+  eps: 1e-9
+  peak_lr: null           # null: equation 3's, times lr_scale
+  schedule: inverse_sqrt  # or cosine, constant
+  loss: null              # or module:Class
 decode:
   beam: 4
   alpha: 0.6

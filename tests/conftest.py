@@ -64,6 +64,16 @@ def workdir(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.fixture
+def own_parts(workdir):
+    """Put the example of each kind of plug-in in the working directory."""
+    for path in Path(__file__).parents[1].glob("examples/own_parts/*.*"):
+        shutil.copy(path, workdir)
+    yield
+    for path in workdir.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
 @pytest.fixture(params=["c", "fused", "plain"])
 def each_path(request, monkeypatch):
     """Run a test with all the fast forms, with those that need no compiler, and with none."""

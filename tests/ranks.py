@@ -40,7 +40,7 @@ def train(config, world=1, device="cpu", **settings):
 
 def gradient(optimizer):
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    return torch.cat([weight.grad.flatten().cpu() for weight in weights])
+    return torch.cat([weight.grad.flatten().cpu() for weight in weights if weight.grad is not None])
 
 
 class WatchExchanges(pl.Callback):

@@ -15,11 +15,16 @@ class RunFailed(Exception):
     """Runs diverged or crashed. The message gives each one's cause and log."""
 
 
+def closest(word: str, known: Iterable[str], likeness: float = 0.65) -> str | None:
+    """Return the known word that `word` is likely to be a slip for, if there is one."""
+    return next(iter(get_close_matches(word, sorted(known), n=1, cutoff=likeness)), None)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """End a message about an unknown `word` with the closest known one, or with all of them."""
     options = sorted(known)
-    close = get_close_matches(word, options, n=1, cutoff=0.6)
-    return f'did you mean "{close[0]}"?' if close else f"choose from {', '.join(options)}"
+    close = closest(word, options)
+    return f'did you mean "{close}"?' if close else f"choose from {', '.join(options)}"
 
 
 def require(module: str, package: str, purpose: str) -> None:

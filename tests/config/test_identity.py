@@ -38,11 +38,14 @@ def test_every_setting_is_part_of_an_id():
     others |= {"train.clip_norm": 1, "train.weight_decay": 0.1, "model.attention_dropout": 0.1}
     others |= {"data.max_ratio": 2, "data.train_fraction": 0.5}
     others |= {"data.tokenizer": "char", "data.dev_size": 9, "decode.min_length": 0}
-    others |= {"data.dev_sets": "val"}
+    others |= {"data.dev_sets": "val", "model.qk_norm": True, "model.bias": False}
+    others |= {"model.norm_type": "rms", "model.kv_heads": 2, "train.optimizer": "muon"}
+    others |= {"train.beta1": 0.5, "train.beta2": 0.5, "train.peak_lr": 0.1}
+    others |= dict.fromkeys(("model.feed_forward", "model.attention", "train.loss"), "own:Part")
     fixed = {"data.source", "data.target", "data.test", "model.encoder_layer"}
     # These count only with their layer, or with a user's files; each has tests beside those.
     for section, names in (
-        ("model", "window_in kernel rank chunk hashes span global_tokens stride"),
+        ("model", "window_in kernel rank chunk hashes span global_tokens stride max_relative"),
         ("data", "train dev subwords columns header delimiter quoted encoding"),
     ):
         fixed |= {f"{section}.{name}" for name in names.split()}

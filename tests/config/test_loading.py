@@ -107,3 +107,20 @@ def test_any_override_is_applied_or_refused_by_name(key, text):
         assert key in str(error)
     else:
         assert all(config.flat()[other] == DEFAULTS[other] for other in DEFAULTS if other != key)
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("train.optimiser", 'did you mean "train.optimizer"'),
+        ("model.label_smoothing", 'did you mean "train.label_smoothing"'),
+        ("train.lr", 'did you mean "train.lr_scale"'),
+        ("train.momentum", "the keys of train are steps, batch_tokens"),
+        ("model.experts", "the keys of model are layers, d_model"),
+        ("gpus", "a key begins with its section"),
+        ("extra.my-key", "as the plug-in's constructor does"),
+    ],
+)
+def test_an_unknown_key_gets_a_suggestion_only_when_one_is_close(key, advice):
+    with pytest.raises(UserError, match=advice):
+        load_config("toy", {key: 1})

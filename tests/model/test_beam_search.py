@@ -17,6 +17,11 @@ VARIANTS = [
     {"positions": "none", "heads": 1},
     {"positions": "rotary", "window": 5, "window_in": "decoder", "encoder_layer": "reformer"},
     {"positions": "rotary", "d_k": 5, "attention_dropout": 0.5},
+    {"positions": "alibi", "kv_heads": 2, "activation": "swiglu", "tie": "none", "bias": False},
+    {"positions": "alibi", "window": 4, "norm_type": "rms", "tie": "decoder"},
+    {"positions": "relative", "max_relative": 3, "qk_norm": True, "encoder_layers": 1},
+    {"positions": "relative", "window": 7, "max_relative": 2, "decoder_layers": 1},
+    {"positions": "rotary", "qk_norm": True, "kv_heads": 1, "norm": "pre", "norm_type": "rms"},
 ]
 # On short sentences in eval mode, the fast forms without C are the plain ones.
 c_and_plain = pytest.mark.parametrize("each_path", ["c", "plain"], indirect=True)

@@ -92,6 +92,31 @@ def test_a_signal_to_one_rank_saves_them_all_and_they_carry_on_bit_for_bit():
         torch.testing.assert_close(resumed["weights"], whole[0]["weights"], rtol=0, atol=0)
 
 
+TODAYS = {"model.activation": "swiglu", "model.norm_type": "rms", "model.qk_norm": True}
+TODAYS |= {"model.kv_heads": 2, "model.tie": "none", "model.bias": False, "model.window": 5}
+TODAYS |= {"model.positions": "relative", "model.encoder_layers": 2, "train.optimizer": "muon"}
+OTHERS = {"model.activation": "geglu", "model.positions": "alibi", "model.tie": "decoder"}
+OTHERS |= {"train.schedule": "cosine", "train.peak_lr": 0.01, "train.beta2": 0.9}
+OWN = {"model.feed_forward": "power_relu:PowerReLU", "model.attention": "soft_cap:SoftCap"}
+OWN |= {"model.norm_type": "dynamic_tanh:DynamicTanh", "train.loss": "z_loss:ZLoss"}
+OWN |= {"train.optimizer": "lion:Lion", "extra.cap": 5}
+
+
+@pytest.mark.parametrize(
+    "changes", [TODAYS, *(pytest.param(each, marks=pytest.mark.slow) for each in (OTHERS, OWN))]
+)
+def test_factors_and_plug_ins_train_on_two_ranks_as_on_one_and_resume_exactly(own_parts, changes):
+    config = load_config("toy", SMALL | {"train.lr_scale": 1, "train.steps": 4} | changes)
+    (alone,), whole = train(config), train(config, 2)
+    assert whole[0]["curve"][-1]["dev_ppl"] == pytest.approx(
+        alone["curve"][-1]["dev_ppl"], rel=1e-3
+    )
+    train(config, 2, stop_at=2)
+    for resumed in train(config, 2):
+        assert len(resumed["gradients"]) == 2
+        torch.testing.assert_close(resumed["weights"], whole[0]["weights"], rtol=0, atol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 def test_two_gpus_give_the_gradients_of_one():

@@ -19,7 +19,7 @@ from ablations.training.callbacks import Stopped
 from ablations.training.finished import module_of
 from ablations.training.fit import EndedEarly, OutOfMemory, fit
 from ablations.training.hardware import Hardware
-from ablations.training.module import learning_rate
+from ablations.training.optimizers import learning_rate
 from ablations.training.scoring import perplexity, sentence_nll, translate
 
 SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "train.batch_tokens": 100}

@@ -19,7 +19,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from ablations import TranslationDataModule, TranslationModule, UserError, load_config
 from ablations.model.fast import fused_attention
-from ablations.training.module import learning_rate
+from ablations.training.optimizers import learning_rate
 from ablations.training.scoring import perplexity
 
 SMALL = {"model.layers": 1, "model.d_model": 32, "model.d_ff": 32, "model.dropout": 0}

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from ablations.config.paths import FILE_KEYS, anchored
 from ablations.config.schema import DEFAULTS, SECTIONS, Config, Conflict, DataConfig
 from ablations.config.yaml_files import find_yaml, parse_yaml, place_of, read_mapping
-from ablations.errors import UserError, suggest
+from ablations.errors import UserError, closest, suggest
 
 MAX_CHAIN = 32
 
@@ -72,7 +72,7 @@ def read_changes(mapping: Mapping[Any, Any], source: str, prefix: str = "") -> l
         elif isinstance(value, Mapping):
             changes += read_changes(value, source, f"{key}.")
         elif value is not None:
-            example = next(known for known in DEFAULTS if known.startswith(f"{key}."))
+            example = next((each for each in DEFAULTS if each.startswith(f"{key}.")), f"{key}.size")
             raise UserError(f'{place}: "{key}" is a section; set a key in it, such as "{example}"')
     return changes
 
@@ -99,13 +99,16 @@ def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[Change]]:
 def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
     """Change `base` as it was written; ratios such as `x1/4` refer to its resolved values."""
     nested = base.model_dump()
-    resolved = base.resolved().flat() | {k: v for k, v in base.flat().items() if v is not None}
+    resolved = base.resolved().flat() | {
+        f"model.{k}": v for k, v in base.model.null_values().items()
+    }
+    resolved |= {key: value for key, value in base.flat().items() if value is not None}
     made: dict[str, Change] = {}
     for change in changes:
         _check_key(change, made)
         made[change.key] = change
         section, _, name = change.key.rpartition(".")
-        (nested[section] if section else nested)[name] = _value(change, resolved[change.key])
+        (nested[section] if section else nested)[name] = _value(change, resolved.get(change.key))
     nested["data"] |= _implied(base.data, made)
     try:
         config = Config.model_validate(nested)
@@ -115,9 +118,9 @@ def apply_changes(base: Config, changes: Iterable[Change]) -> Config:
         advice = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
         advice = advice.partition(", unable to")[0]
         if problem["type"] == "literal_error":
-            choices = re.findall(r"'([\w-]+)'", problem["ctx"]["expected"])
+            choices = re.findall(r"'([\w:-]+)'", problem["ctx"]["expected"])
             advice = suggest(str(change.value), choices)
-        elif DEFAULTS[change.key] is None:
+        elif DEFAULTS.get(change.key) is None:
             advice += ", or null"
         value = json.dumps(change.value, default=str, ensure_ascii=False)
         raise UserError(f'{change.place}: "{change.key}" cannot be {value}; {advice}') from None
@@ -145,18 +148,27 @@ def _implied(old: DataConfig, made: Mapping[str, Change]) -> dict[str, Any]:
 
 
 def _check_key(change: Change, made: Mapping[str, Change]) -> None:
-    if change.key not in DEFAULTS:
-        name = change.key.rpartition(".")[2]
-        alike = [key for key in DEFAULTS if name and key.rpartition(".")[2].startswith(name)]
-        bare_words = [] if "." in change.key else {*SECTIONS, "extends"} - {change.key}
-        advice = suggest(change.key, [*DEFAULTS, *bare_words])
-        if alike:
-            nearest = min(alike, key=lambda key: (len(key.rpartition(".")[2]), len(key)))
-            advice = f'did you mean "{nearest}"?'
-        raise UserError(f'{change.place}: unknown key "{change.key}"; {advice}')
+    section, _, name = change.key.partition(".")
+    if change.key not in DEFAULTS and not (section == "extra" and name.isidentifier()):
+        raise UserError(f'{change.place}: unknown key "{change.key}"; {_advice(change.key)}')
     if change.key in made:
         first = made[change.key].place
         raise UserError(f'{change.place}: "{change.key}" is also set at {first}; keep one of them')
+
+
+def _advice(unknown: str) -> str:
+    """Suggest a key by its name alone, since all keys of a section begin alike."""
+    section, _, name = unknown.rpartition(".")
+    if section == "extra":
+        return "name a free key as the plug-in's constructor does, such as extra.hidden_size"
+    keys = {key.rpartition(".")[2]: key for key in DEFAULTS}
+    keys |= {word: word for word in (*SECTIONS, "extends") if not section and word != name}
+    begun = [known for known in keys if len(name) > 1 and known.startswith(name)]
+    if close := min(begun, key=len, default=None) or closest(name, keys):
+        return f'did you mean "{keys[close]}"?'
+    if names := [known for known, key in keys.items() if key.startswith(f"{section}.")]:
+        return f"the keys of {section} are {', '.join(names)}"
+    return f"a key begins with its section: {', '.join(SECTIONS)}"
 
 
 def _value(change: Change, old: Any) -> Any:

@@ -1,18 +1,16 @@
 """Finding a user's class or function, `module:name`, installed or in the working folder."""
 
-import hashlib
 import importlib
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ablations.config.schema import PluggableSection
 from ablations.errors import UserError, suggest
-
-LAYER_SETTING = '"model.encoder_layer"'
 
 
 def load(reference: str, setting: str) -> Any:
@@ -41,24 +39,34 @@ def load_subclass(reference: str, setting: str, base: type) -> Any:
     kind = load(reference, setting)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         package = base.__module__.partition(".")[0]
-        raise refusal(reference, f"it must be a subclass of {package}'s {base.__name__}", setting)
+        wanted = "a class" if base is object else f"a subclass of {package}'s {base.__name__}"
+        raise refusal(reference, f"it must be {wanted}", setting)
     return kind
 
 
-def source_digest(reference: str) -> str | None:
-    """Return a hash of the module's file without running it, or None if it is not here."""
+def build(section: PluggableSection, key: str, base: type, *arguments: Any, **named: Any) -> Any:
+    """Build the plug-in that a dotted key names, with the free keys that its constructor names."""
+    reference, setting = section.plugins[key.partition(".")[2]], f'"{key}"'
+    kind = load_subclass(reference, setting, base)
+    extra = {name: value for name, value in section.extra.root.items() if name in free_keys(kind)}
     try:
-        with working_folder_on_path():
-            spec = find_spec(reference.partition(":")[0])
-        source = Path(spec.origin or "").read_bytes() if spec else None
-    except Exception:  # finding a module runs the packages above it
-        return None
-    if source is None:
-        return None
-    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:12]
+        return kind(*arguments, **named, **extra)
+    except Exception as error:
+        given = ["config" if base.__name__ != "Optimizer" else "parameters", *named, *extra]
+        usage = f"it is built as {kind.__name__}({', '.join(given)})"
+        raise refusal(
+            reference, f"it raised {explain(error, reference)}; {usage}", setting
+        ) from error
 
 
-def refusal(reference: str, problem: str, setting: str = LAYER_SETTING) -> UserError:
+def free_keys(kind: Any) -> list[str]:
+    """Return the names that a plug-in's constructor takes, beyond what it is always given."""
+    parameters = list(inspect.signature(kind).parameters.values())[1:]
+    by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+    return [each.name for each in parameters if each.kind in by_name and each.name != "lr"]
+
+
+def refusal(reference: str, problem: str, setting: str) -> UserError:
     return UserError(f'{setting} cannot be "{reference}": {problem}')
 
 

@@ -5,11 +5,13 @@ at its default, so changing one would change what stored ids mean. A new key nee
 keeps today's behaviour.
 """
 
+import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, RootModel
 from pydantic_core import PydanticKnownError
 
 from ablations.config.paths import Parts, validate_file, validate_parts, validate_test
@@ -34,6 +36,86 @@ Conflict = tuple[tuple[str, ...], str]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _extra_value(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_extra_value, value))
+    if isinstance(value, str):
+        return str(value)
+    if (
+        value is None
+        or isinstance(value, int)
+        or (isinstance(value, float) and math.isfinite(value))
+    ):
+        return value
+    raise ValueError("Input should be a number, a word, true, false, or a list of those")
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in sorted(values) if values[name] is not None}
+
+
+class Extra(RootModel):
+    """The free keys, which go to the plug-ins that name them. Null leaves a plug-in its default."""
+
+    model_config = ConfigDict(frozen=True)
+
+    root: Annotated[
+        dict[str, Annotated[Any, BeforeValidator(_extra_value)]], AfterValidator(_without_nulls)
+    ] = {}
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.root.items()))
+
+
+class PluggableSection(Section):
+    """A section in which some keys may name a user's own class."""
+
+    extra: Extra = Field(Extra(), exclude=True, repr=False)
+    """This is no key. `Config` fills it in for the code that builds the section's plug-ins."""
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        """These are the keys that name a plug-in, each with its `module:Class`."""
+        return {key: value for key, value in self if isinstance(value, str) and ":" in value}
+
+    def resolved(self) -> Self:
+        """Return the one form of all the ways of writing the same settings."""
+        fields = type(self).model_fields
+        return self.model_copy(update={key: fields[key].default for key in self._ignored()})
+
+    def needless_changes(self, base: Self) -> list[str]:
+        """Return the keys that could stay as in `base`, to no effect."""
+        resolved = section = self.resolved()
+        needless = []
+        for key, value in reversed(list(base)):
+            if value != getattr(section, key) and key not in ("d_k", "d_v"):
+                kept = section.model_copy(update={key: value})
+                if kept.resolved() == resolved:
+                    section = kept
+                    needless.append(key)
+        return needless
+
+    def _ignored(self) -> set[str]:
+        """Return the keys that have no effect beside the others."""
+        raise NotImplementedError
+
+
+def _choice_or_plugin(*choices: str | None) -> BeforeValidator:
+    """Accept a built-in choice or `module:Class`. Nothing is imported, as tables need no module."""
+
+    def validate(value: Any) -> Any:
+        if isinstance(value, str) and set(value) & set(":./"):
+            module, _, name = value.partition(":")
+            if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), name])):
+                raise ValueError("name your own as module:Class, such as my_layers:MyLayer")
+        elif value not in choices:
+            names = (repr(choice or "null") for choice in (*choices, "module:Class"))
+            raise PydanticKnownError("literal_error", {"expected": ", ".join(names)})
+        return value
+
+    return BeforeValidator(validate)
 
 
 def _columns(value: Any) -> Any:
@@ -182,20 +264,10 @@ LAYER_KEYS: dict[str, tuple[str, ...]] = {
 """These are the built-in layer types, each with the keys that are its alone."""
 
 _OWN_KEYS = tuple(dict.fromkeys(key for keys in LAYER_KEYS.values() for key in keys))
+_EFFICIENT_ATTENTIONS = ("linformer", "reformer", "longformer", "sparse")
 
 
-def _layer_name(value: Any) -> Any:
-    """Accept a built-in type or `module:Class`. Nothing is imported, as tables need no module."""
-    if isinstance(value, str) and set(value) & set(":./"):
-        module, _, name = value.partition(":")
-        if module.endswith(".py") or not all(map(str.isidentifier, [*module.split("."), name])):
-            raise ValueError("name your own layer as module:Class, such as my_layers:MyLayer")
-    elif not isinstance(value, str) or value not in LAYER_KEYS:
-        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, LAYER_KEYS))})
-    return value
-
-
-class ModelConfig(Section):
+class ModelConfig(PluggableSection):
     layers: Count = 6
     d_model: Count = 512
     d_ff: Count = 2048
@@ -204,12 +276,15 @@ class ModelConfig(Section):
     d_v: Count | None = None
     dropout: Probability = 0.1
     attention_dropout: Probability = 0.0
-    positions: Literal["sinusoidal", "learned", "rotary", "none"] = "sinusoidal"
+    positions: Annotated[
+        Literal["sinusoidal", "learned", "rotary", "alibi", "relative", "none"],
+        BeforeValidator(lambda name: "rotary" if name == "rope" else name),
+    ] = "sinusoidal"
     window: Count | None = None
     window_in: Literal["both", "encoder", "decoder"] = "both"
     norm: Literal["post", "pre"] = "post"
     output_gain: Annotated[Real, Field(ge=0)] = 1.0
-    encoder_layer: Annotated[str, BeforeValidator(_layer_name)] = "attention"
+    encoder_layer: Annotated[str, _choice_or_plugin(*LAYER_KEYS)] = "attention"
     # Small enough to differ from full attention on a sentence of a dozen pieces.
     kernel: Count = 3
     rank: Count = 8
@@ -218,6 +293,18 @@ class ModelConfig(Section):
     span: Count = 5
     global_tokens: Count = 1
     stride: Count | None = None
+    # These came after the paper.
+    activation: Literal["relu", "gelu", "swiglu", "geglu"] = "relu"
+    norm_type: Annotated[str, _choice_or_plugin("layer", "rms")] = "layer"
+    qk_norm: bool = False
+    bias: bool = True
+    kv_heads: Count | None = None
+    max_relative: Count = 16
+    tie: Literal["all", "decoder", "none"] = "all"
+    encoder_layers: Count | None = None
+    decoder_layers: Count | None = None
+    feed_forward: Annotated[str | None, _choice_or_plugin(None)] = None
+    attention: Annotated[str | None, _choice_or_plugin(None)] = None
 
     @property
     def head_sizes(self) -> tuple[int, int]:
@@ -226,9 +313,13 @@ class ModelConfig(Section):
         return self.d_k or per_head, self.d_v or per_head
 
     @property
-    def has_plugin(self) -> bool:
-        """This says whether the encoder's layer is a user's own."""
-        return self.encoder_layer not in LAYER_KEYS
+    def depths(self) -> tuple[int, int]:
+        """These count the encoder's layers and the decoder's."""
+        return self.encoder_layers or self.layers, self.decoder_layers or self.layers
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
 
     def window_of(self, stack: Literal["encoder", "decoder"]) -> int | None:
         return self.window if self.window_in in ("both", stack) else None
@@ -238,26 +329,30 @@ class ModelConfig(Section):
 
         d_k and d_v are numbers, and keys that have no effect are at their defaults.
         """
-        d_k, d_v = self.head_sizes
-        defaults = {key: ModelConfig.model_fields[key].default for key in self._ignored()}
-        return self.model_copy(update={"d_k": d_k, "d_v": d_v} | defaults)
-
-    def needless_changes(self, base: "ModelConfig") -> list[str]:
-        """Return the keys of layer types and windows that could stay as in `base`, to no effect."""
-        model, needless = self.resolved(), []
-        for key in (*_OWN_KEYS, "window_in", "window"):
-            kept = model.model_copy(update={key: getattr(base, key)})
-            if kept != model and kept.resolved() == self.resolved():
-                model = kept
-                needless.append(key)
-        return needless
+        (d_k, d_v), (encoder, decoder) = self.head_sizes, self.depths
+        sizes = {"d_k": d_k, "d_v": d_v}
+        if encoder == decoder:
+            sizes["layers"] = encoder
+        return PluggableSection.resolved(self.model_copy(update=sizes))
 
     def _ignored(self) -> set[str]:
-        # A user's own layer may read any key.
-        ignored = set(_OWN_KEYS) - set(LAYER_KEYS.get(self.encoder_layer, _OWN_KEYS))
-        if self.encoder_layer != "attention" and not self.has_plugin:  # only the decoder has one
+        ignored = set()
+        if not self.plugins:  # a plug-in may read any key
+            ignored |= set(_OWN_KEYS) - set(LAYER_KEYS[self.encoder_layer])
+            ignored |= set() if self.positions == "relative" else {"max_relative"}
+        if self.encoder_layer != "attention" and self.encoder_layer in LAYER_KEYS:
+            # Only the decoder has a window.
             ignored |= {"window_in", "window"} if self.window_in == "encoder" else {"window_in"}
-        return ignored | {"window_in"} if self.window is None else ignored
+        if self.window is None:
+            ignored.add("window_in")
+        followers = self.null_values().items()
+        return ignored | {key for key, null in followers if getattr(self, key) == null}
+
+    def null_values(self) -> dict[str, int]:
+        """Return what null stands for, in the keys that follow another."""
+        return {"kv_heads": self.heads} | dict.fromkeys(
+            ("encoder_layers", "decoder_layers"), self.layers
+        )
 
     def conflicts(self) -> Iterator[Conflict]:
         if self.d_model % self.heads and None in (self.d_k, self.d_v):
@@ -274,9 +369,36 @@ class ModelConfig(Section):
                 "rotary positions turn a key's numbers in pairs, but d_k is 1; "
                 'set "model.d_k" to 2 or more, or use fewer heads',
             )
+        if self.heads % (self.kv_heads or 1):
+            yield (
+                ("model.kv_heads", "model.heads"),
+                f'"model.kv_heads" ({self.kv_heads}) does not divide "model.heads" ({self.heads}); '
+                "use a divisor, or null",
+            )
+        for first, second, reason in self._clashes():
+            both = " and ".join(
+                f'"model.{k}" ({json.dumps(getattr(self, k))})' for k in (first, second)
+            )
+            yield (f"model.{first}", f"model.{second}"), f"{both} clash, since {reason}; drop one"
+
+    def _clashes(self) -> Iterator[tuple[str, str, str]]:
+        """Yield the pairs of keys of which one would be ignored, with the reason."""
+        in_equation_1 = {
+            "attention": self.attention,
+            "positions": self.positions in ("alibi", "relative"),
+            "attention_dropout": self.attention_dropout,
+        }
+        for key in (key for key, is_set in in_equation_1.items() if is_set):
+            if self.attention and key != "attention":
+                yield "attention", key, "a plug-in stands for all of equation 1"
+            if self.encoder_layer in _EFFICIENT_ATTENTIONS and key != "attention_dropout":
+                yield "encoder_layer", key, "that layer type has its own form of equation 1"
+        if self.encoder_layer == "reformer":
+            for key in (key for key in ("qk_norm", "kv_heads") if getattr(self.resolved(), key)):
+                yield "encoder_layer", key, "a Reformer's keys are its queries"
 
 
-class TrainConfig(Section):
+class TrainConfig(PluggableSection):
     steps: Count = 100_000
     batch_tokens: Count = 25_000
     warmup: Annotated[Integer, Field(ge=0)] = 4000
@@ -288,11 +410,22 @@ class TrainConfig(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     eval_every: Count = 1500
     average_last: Count = 1
+    optimizer: Annotated[str, _choice_or_plugin("adam", "muon")] = "adam"
+    beta1: Probability = 0.9
+    beta2: Probability = 0.98
+    eps: Annotated[Real, Field(gt=0)] = 1e-9
+    peak_lr: Annotated[Real, Field(gt=0)] | None = None
+    schedule: Literal["inverse_sqrt", "cosine", "constant"] = "inverse_sqrt"
+    loss: Annotated[str | None, _choice_or_plugin(None)] = None
 
     @property
     def eval_steps(self) -> list[int]:
         """These steps end with a dev perplexity, and with a checkpoint to average."""
         return [*range(self.eval_every, self.steps, self.eval_every), self.steps]
+
+    def _ignored(self) -> set[str]:
+        ignored = {"beta1", "beta2", "eps"} if "optimizer" in self.plugins else set()
+        return ignored | {"lr_scale"} if self.peak_lr else ignored
 
 
 class DecodeConfig(Section):
@@ -310,10 +443,26 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
+    extra: Extra = Extra()
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        """These are the dotted keys that name a plug-in, each with its `module:Class`."""
+        sections = {"model": self.model, "train": self.train}.items()
+        return {f"{name}.{k}": v for name, section in sections for k, v in section.plugins.items()}
+
+    @property
+    def model_with_extra(self) -> ModelConfig:
+        return self.model.model_copy(update={"extra": self.extra})
+
+    @property
+    def train_with_extra(self) -> TrainConfig:
+        return self.train.model_copy(update={"extra": self.extra})
 
     def resolved(self) -> Self:
         """Return the same config, with what follows from other settings filled in."""
-        return self.model_copy(update={"model": self.model.resolved()})
+        sections = {"model": self.model.resolved(), "train": self.train.resolved()}
+        return self.model_copy(update=sections)
 
     def with_seed(self, seed: int) -> Self:
         return self.model_copy(update={"seed": seed})
@@ -328,4 +477,4 @@ class Config(Section):
 
 
 DEFAULTS = Config().flat()
-SECTIONS = ("data", "model", "train", "decode")
+SECTIONS = ("data", "model", "train", "decode", "extra")

@@ -1,13 +1,20 @@
 """The attention weights that a model uses on one sentence pair."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ablations.model.mixers.efficient import Linformer
-from ablations.model.packing import Layout, Packed
-from ablations.model.transformer import CrossAttention, SelfAttention, Transformer
+from ablations.model.packing import Packed
+from ablations.model.transformer import (
+    CrossAttention,
+    MultiHeadAttention,
+    SelfAttention,
+    Transformer,
+)
 
 
 @torch.no_grad()
@@ -21,22 +28,17 @@ def attention_maps(model: Transformer, source: Packed, target: Packed) -> dict[s
         raise ValueError("attention maps are for one sentence pair")
     maps: dict[str, list[Tensor]] = {}
 
-    def keep(kind: str, out: Tensor, heads: int, queries: Layout, keys: Layout) -> None:
-        weights = out.unflatten(1, (heads, -1))[: queries.longest, :, : keys.longest]
-        maps.setdefault(kind, []).append(weights.transpose(0, 1).float().cpu())
-
     def on_self_attention(kind: str, attention: SelfAttention, inputs: tuple[Tensor, ...]) -> None:
         layout = (source if kind == "encoder" else target).layout
         q, kv = attention.project(inputs[0], layout.position)
-        out = attention.mix(q, _with_one_hot_values(q, kv, attention.heads), layout)
-        keep(kind, out, attention.heads, layout, layout)
+        weights = _weights(lambda kv: attention.mix(q, kv, layout), kv, attention)
+        maps.setdefault(kind, []).append(weights[:, : layout.longest, : layout.longest])
 
-    def on_cross_attention(attention: CrossAttention, inputs: tuple[Tensor, ...]) -> None:
-        x, _, memory, *_ = inputs
-        q, kv = attention.query(x), attention.key_value(memory)
-        kv = _with_one_hot_values(q, kv, attention.heads)
-        out = attention.attend(q, kv, target.layout, source.layout)
-        keep("cross", out, attention.heads, target.layout, source.layout)
+    def on_cross_attention(attention: CrossAttention, inputs: tuple[Any, ...]) -> None:
+        x, queries, memory, keys, _ = inputs
+        q, kv = attention.queries(x), attention.keys_and_values(memory)
+        weights = _weights(lambda kv: attention.attend(q, kv, queries, keys), kv, attention)
+        maps.setdefault("cross", []).append(weights[:, : queries.longest, : keys.longest])
 
     hooks = []
     for kind, stack in (("encoder", model.encoder), ("decoder", model.decoder)):
@@ -56,7 +58,21 @@ def attention_maps(model: Transformer, source: Packed, target: Packed) -> dict[s
     return maps
 
 
-def _with_one_hot_values(q: Tensor, kv: Tensor, heads: int) -> Tensor:
-    """Replace the values, so that the output of any form of attention is its own weights."""
-    one_hot = torch.eye(len(kv), device=kv.device, dtype=kv.dtype)
-    return torch.cat([kv[:, : q.shape[1]], one_hot.repeat(1, heads)], dim=1)
+def _weights(
+    attend: Callable[[Tensor], Tensor], kv: Tensor, attention: MultiHeadAttention
+) -> Tensor:
+    """Return (heads, queries, keys): how much of each value reaches each output.
+
+    With one-hot values, the output of any form of attention is its own weights, plus whatever it
+    gives for zeros. A head has room for d_v keys at a time.
+    """
+    heads, (d_k, d_v) = attention.heads, attention.head_sizes
+
+    def output(values: Tensor) -> Tensor:
+        replaced = torch.cat([kv[:, : heads * d_k], values.repeat(1, heads)], dim=1)
+        return attend(replaced).unflatten(1, (heads, d_v)).float()
+
+    one_hot = torch.eye(len(kv), len(kv) + -len(kv) % d_v).to(kv)
+    offset = output(kv.new_zeros(len(kv), d_v))
+    weights = torch.cat([output(values) - offset for values in one_hot.split(d_v, dim=1)], dim=-1)
+    return weights.transpose(0, 1).cpu()

@@ -67,7 +67,7 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
         length = prefixes.shape[1]
         states = decoder.step(parents, prefixes[:, -1])
         sentence = decoder.sentence
-        size, must_end = fast.logits_chunk(model.embedding.weight), limits[sentence] == length
+        size, must_end = fast.logits_chunk(model.output_weight), limits[sentence] == length
         chunks = zip(states.split(size), must_end.split(size), strict=True)
         first = EOS if length > decode.min_length else EOS + 1
         found = [_extensions(model, x, first, beam, ends) for x, ends in chunks]

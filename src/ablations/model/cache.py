@@ -3,6 +3,8 @@
 Shapes: N live hypotheses, and the t positions that each one's newest token can see.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -28,7 +30,7 @@ class KeyValueCache:
         self._pattern = pattern
         self._capacity = 0
         self._newest = slice(0, 0)
-        self._projected: dict[nn.Module, Tensor] = {}
+        self._projected: dict[Callable[[Tensor], Tensor], Tensor] = {}
 
     def advance(self, parents: Tensor) -> None:
         """Give each new hypothesis the rows of its parent that it can see, and one to fill."""
@@ -56,7 +58,7 @@ class KeyValueCache:
         self.tables[attention][self._newest] = kv
         return self.tables[attention]
 
-    def once(self, projection: nn.Module, memory: Tensor) -> Tensor:
+    def once(self, projection: Callable[[Tensor], Tensor], memory: Tensor) -> Tensor:
         """Return `projection(memory)`, which is the same at every step."""
         if projection not in self._projected:
             self._projected[projection] = projection(memory)

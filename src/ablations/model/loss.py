@@ -16,7 +16,7 @@ def label_smoothed_loss(
     """Return the loss of section 5.4, summed over the labels that are not PAD."""
     smoothing = train.label_smoothing
     if model.fast and fast.knows(train):
-        return fast.projected_loss(states, model.embedding.weight, labels, smoothing, compiled)
+        return fast.projected_loss(states, model.output_weight, labels, smoothing, compiled)
     logits = model.logits(states)
     return F.cross_entropy(
         logits, labels, ignore_index=PAD, label_smoothing=smoothing, reduction="sum"
@@ -26,7 +26,7 @@ def label_smoothed_loss(
 @torch.no_grad()
 def token_nll(model: Transformer, states: Tensor, labels: Tensor) -> Tensor:
     """Return each label's negative log-likelihood, unsmoothed. It is 0 at PAD."""
-    size = fast.logits_chunk(model.embedding.weight)
+    size = fast.logits_chunk(model.output_weight)
     chunks = zip(states.split(size), labels.split(size), strict=True)
     return torch.cat(
         [F.cross_entropy(model.logits(x), y, ignore_index=PAD, reduction="none") for x, y in chunks]

@@ -8,6 +8,8 @@ A batch is not padded. Its sentences lie end to end, so activations are (tokens,
 A call to `fast` offers a step to a faster form of the lines below it. Those lines run whenever
 `fast` declines, as it does for any config key, choice or module that it does not know.
 
+What came after the paper stands beside the part that it replaces, behind its key.
+
 Shapes: T tokens, B sentences, L and L' the longest query and key sentences, h heads.
 """
 
@@ -20,7 +22,7 @@ from torch import Tensor, nn
 
 from ablations.config.schema import ModelConfig
 from ablations.config.tokens import BOS, MAX_PIECES
-from ablations.model import fast
+from ablations.model import fast, plugins
 from ablations.model.cache import KeyValueCache
 from ablations.model.numerics import at_least_fp32, to_matmul_dtype
 from ablations.model.packing import (
@@ -32,13 +34,19 @@ from ablations.model.packing import (
     join_heads,
     split_heads,
 )
+from ablations.model.relative_positions import Alibi, ShawAttention
 
 # 3.1 Encoder and decoder stacks
 
 
 def build_norm(config: ModelConfig) -> nn.Module:
     """Build a normalisation. Every one in the model comes from here."""
-    return nn.LayerNorm(config.d_model)
+    match config.norm_type:
+        case "layer":
+            return nn.LayerNorm(config.d_model, bias=config.bias)
+        case "rms":
+            return fast.RMSNorm(config.d_model, eps=1e-5)
+    return plugins.PositionWise(config, "model.norm_type")
 
 
 class Residual(nn.Module):
@@ -75,7 +83,7 @@ class EncoderLayer(nn.Module):
             from ablations.model.mixers import build_mixer  # the mixers build on this file
 
             self.self_attention = build_mixer(config, depth)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = build_feed_forward(config)
         self.residuals = nn.ModuleList(Residual(config) for _ in range(2))
 
     def forward(self, x: Tensor, source: Layout) -> Tensor:
@@ -91,7 +99,7 @@ class DecoderLayer(nn.Module):
         pattern = AttentionPattern.of(config.window_of("decoder"), causal=True)
         self.self_attention = SelfAttention(config, pattern)
         self.cross_attention = CrossAttention(config)
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = build_feed_forward(config)
         self.residuals = nn.ModuleList(Residual(config) for _ in range(3))
 
     def forward(
@@ -121,12 +129,13 @@ def scaled_dot_product_attention(
 # 3.2.2 Multi-head attention
 
 
-def projection(inputs: int, *outputs: int, gain: float = 1.0) -> nn.Linear:
+def projection(inputs: int, *outputs: int, gain: float = 1.0, bias: bool = True) -> nn.Linear:
     """Build one or more Xavier-uniform projections in one matrix, each at its own scale."""
-    linear = nn.Linear(inputs, sum(outputs))
+    linear = nn.Linear(inputs, sum(outputs), bias)
     for matrix in linear.weight.detach().split(list(outputs)):
         nn.init.xavier_uniform_(matrix, gain)
-    nn.init.zeros_(linear.bias)
+    if bias:
+        nn.init.zeros_(linear.bias)
     return linear
 
 
@@ -140,18 +149,44 @@ class MultiHeadAttention(nn.Module):
     def __init__(self, config: ModelConfig, *, values_only: bool = False) -> None:
         super().__init__()
         h, (d_k, d_v) = config.heads, config.head_sizes
+        self.heads, self.kv_heads, self.head_sizes = h, config.kv_heads or h, (d_k, d_v)
         # This is the scale that one Xavier matrix for all three gives, as in torch's own layers.
         # With a gain of 1, short post-norm runs learn far more slowly.
-        gain = 2**-0.5
-        self.query = projection(config.d_model, h * d_k, gain=gain)
+        from_x = partial(projection, config.d_model, gain=2**-0.5, bias=config.bias)
+        self.query = from_x(h * d_k)
         if values_only:
-            self.value = projection(config.d_model, h * d_v, gain=gain)
+            self.value = from_x(h * d_v)
         else:
-            self.key_value = projection(config.d_model, h * d_k, h * d_v, gain=gain)
-        self.out = projection(h * d_v, config.d_model, gain=config.output_gain)
+            self.key_value = from_x(self.kv_heads * d_k, self.kv_heads * d_v)
+        self.out = projection(h * d_v, config.d_model, gain=config.output_gain, bias=config.bias)
+        self.qk_norm = config.qk_norm
+        if self.qk_norm:
+            self.query_norm, self.key_norm = (fast.RMSNorm(d_k, eps=1e-5) for _ in range(2))
         self.dropout = fast.Dropout(config.attention_dropout)
-        self.heads = h
+        # A module that is called as (Q, K, V, mask) may take the place of equation 1.
+        self.own_equation: nn.Module | None = (
+            plugins.Attention(config) if config.attention else None
+        )
         self.fast = fast.knows(config)
+
+    def queries(self, x: Tensor) -> Tensor:
+        """Return q, which is (T, h·d_k)."""
+        q = self.query(x)
+        if self.qk_norm:
+            return self.query_norm(at_least_fp32(q).unflatten(1, (self.heads, -1))).to(q).flatten(1)
+        return q
+
+    def keys_and_values(self, x: Tensor) -> Tensor:
+        """Return kv, which is (T, h·d_k + h·d_v). With grouped queries, neighbours share a head."""
+        kv = self.key_value(x)
+        if not self.qk_norm and self.kv_heads == self.heads:
+            return kv
+        widths = [self.kv_heads * size for size in self.head_sizes]
+        k, v = (part.unflatten(1, (self.kv_heads, 1, -1)) for part in kv.split(widths, dim=1))
+        if self.qk_norm:
+            k = self.key_norm(at_least_fp32(k)).to(v)
+        group = self.heads // self.kv_heads
+        return torch.cat([part.expand(-1, -1, group, -1).flatten(1) for part in (k, v)], dim=1)
 
     def attend(
         self,
@@ -162,14 +197,17 @@ class MultiHeadAttention(nn.Module):
         pattern: AttentionPattern = UNRESTRICTED,
     ) -> Tensor:
         """Return Concat(head_1, …, head_h), from q (T, h·d_k) and kv (T', h·d_k + h·d_v)."""
-        if self.fast:
+        if self.fast and self.own_equation is None:
             out = fast.attention(q, kv, queries, keys, self.heads, pattern, self.dropout)
             if out is not None:
                 return out
         with torch.autocast(q.device.type, enabled=False):  # small bf16 products are slow
             padded = queries.pad(at_least_fp32(q)), keys.pad(at_least_fp32(kv))
             Q, K, V = split_heads(*padded, self.heads)
-            heads = scaled_dot_product_attention(Q, K, V, pattern.mask(keys), self.dropout)
+            if self.own_equation is None:
+                heads = scaled_dot_product_attention(Q, K, V, pattern.mask(keys), self.dropout)
+            else:
+                heads = self.own_equation(Q, K, V, pattern.mask(keys))
         return queries.unpad(join_heads(heads)).to(q.dtype)
 
 
@@ -189,14 +227,20 @@ class SelfAttention(MultiHeadAttention):
         super().__init__(config, values_only=values_only)
         self.pattern = pattern
         self.rotary = config.positions == "rotary"
+        if config.positions == "alibi":
+            self.own_equation = Alibi(config)
+        elif config.positions == "relative":
+            self.own_equation = ShawAttention(config)
 
     def project(self, x: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
-        q, kv = self.query(x), self.key_value(x)
-        if self.rotary:
-            k, v = kv.tensor_split([q.shape[1]], dim=1)
-            q, k = rotate(q, position, self.heads), rotate(k, position, self.heads)
-            kv = torch.cat([k, v], dim=1)
-        return q, kv
+        q, kv = self.queries(x), self.keys_and_values(x)
+        if not self.rotary:
+            return q, kv
+        if self.fast and (turned := fast.rotate(q, kv, position, self.heads)):
+            return turned
+        k, v = kv.tensor_split([q.shape[1]], dim=1)
+        q, k = rotate(q, position, self.heads), rotate(k, position, self.heads)
+        return q, torch.cat([k, v], dim=1)
 
     def mix(self, q: Tensor, kv: Tensor, layout: Layout) -> Tensor:
         """Exchange information between positions. Cheaper kinds of attention override this."""
@@ -215,11 +259,37 @@ class CrossAttention(MultiHeadAttention):
     def forward(
         self, x: Tensor, target: Layout, memory: Tensor, source: Layout, cache: KeyValueCache | None
     ) -> Tensor:
-        kv = self.key_value(memory) if cache is None else cache.once(self.key_value, memory)
-        return self.out(self.attend(self.query(x), kv, target, source))
+        kv = cache.once(self.keys_and_values, memory) if cache else self.keys_and_values(memory)
+        return self.out(self.attend(self.queries(x), kv, target, source))
 
 
 # 3.3 Position-wise feed-forward networks
+
+
+class Gate(nn.Module):
+    """A gated linear unit (Shazeer, 2020): half of its input, activated, times the other half."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return self.activation(gate) * value
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": lambda: nn.ReLU(inplace=True),
+    "gelu": nn.GELU,
+    "swiglu": lambda: Gate(nn.SiLU()),
+    "geglu": lambda: Gate(nn.GELU()),
+}
+
+
+def build_feed_forward(config: ModelConfig) -> nn.Module:
+    if config.feed_forward:
+        return plugins.PositionWise(config, "model.feed_forward")
+    return FeedForward(config)
 
 
 class FeedForward(nn.Module):
@@ -227,9 +297,10 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.inner = projection(config.d_model, config.d_ff)
-        self.activation = nn.ReLU(inplace=True)
-        self.out = projection(config.d_ff, config.d_model, gain=config.output_gain)
+        d_model, d_ff = config.d_model, config.d_ff
+        self.inner = projection(d_model, *[d_ff] * (1 + config.is_gated), bias=config.bias)
+        self.activation = ACTIVATIONS[config.activation]()
+        self.out = projection(d_ff, d_model, gain=config.output_gain, bias=config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.out(self.activation(self.inner(x)))
@@ -274,24 +345,37 @@ def rotate(x: Tensor, position: Tensor, heads: int) -> Tensor:
 
 
 class Transformer(nn.Module):
-    """The whole model. One matrix embeds both languages and makes the logits (section 3.4)."""
+    """The whole model. One matrix embeds both languages and makes the logits (section 3.4).
+
+    Untied, `embedding` is the target's alone.
+    """
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config = config
         self.embedding = embedding_table(vocab_size, config.d_model)
         self.dropout = fast.Dropout(config.dropout)
-        self.encoder = nn.ModuleList(EncoderLayer(config, depth) for depth in range(config.layers))
-        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        encoder_layers, decoder_layers = config.depths
+        self.encoder = nn.ModuleList(EncoderLayer(config, depth) for depth in range(encoder_layers))
+        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(decoder_layers))
         self.encoder_norm = build_norm(config) if config.norm == "pre" else nn.Identity()
         self.decoder_norm = build_norm(config) if config.norm == "pre" else nn.Identity()
         if config.positions == "learned":
             self.positions = embedding_table(MAX_PIECES, config.d_model)
+        if config.tie != "all":
+            self.source_embedding = embedding_table(vocab_size, config.d_model)
+        if config.tie == "none":
+            self.output_embedding = embedding_table(vocab_size, config.d_model)
         self.fast = fast.knows(config)
 
-    def embed(self, ids: Tensor, position: Tensor, longest: int) -> Tensor:
+    @property
+    def output_weight(self) -> Tensor:
+        """This (vocabulary, d_model) matrix makes the logits."""
+        return (self.output_embedding if self.config.tie == "none" else self.embedding).weight
+
+    def embed(self, ids: Tensor, position: Tensor, longest: int, *, source: bool = False) -> Tensor:
         """Return the embeddings plus their positions, which all lie below `longest`."""
-        x = self.embedding(ids)
+        x = (self.source_embedding if source and self.config.tie != "all" else self.embedding)(ids)
         if self.config.positions == "learned":  # positions beyond the table share its last row
             x = x + self.positions(position.clamp(max=MAX_PIECES - 1))
         x = x * math.sqrt(self.config.d_model)
@@ -300,7 +384,7 @@ class Transformer(nn.Module):
         return self.dropout(x)
 
     def encode(self, source: Packed) -> Tensor:
-        x = self.embed(source.ids, source.layout.position, source.layout.longest)
+        x = self.embed(source.ids, source.layout.position, source.layout.longest, source=True)
         for layer in self.encoder:
             x = layer(x, source.layout)
         return to_matmul_dtype(self.encoder_norm(x))
@@ -320,10 +404,10 @@ class Transformer(nn.Module):
         return self.decode(x, layout, memory, source.layout, cache=None)
 
     def logits(self, states: Tensor) -> Tensor:
-        return states @ self.embedding.weight.T
+        return states @ self.output_weight.T
 
 
 def count_parameters(config: ModelConfig, vocab_size: int) -> int:
-    """Count them without allocating them, unless a user's own layer may need real tensors."""
-    with torch.device("cpu" if config.has_plugin else "meta"), torch.random.fork_rng(devices=[]):
+    """Count them without allocating them, unless a plug-in may need real tensors."""
+    with torch.device("cpu" if config.plugins else "meta"), torch.random.fork_rng(devices=[]):
         return sum(weight.numel() for weight in Transformer(config, vocab_size).parameters())

@@ -30,6 +30,10 @@ class Job(BaseModel):
     sweeps: tuple[str, ...]
     config: Config
     fingerprint: str
+    code: dict[str, str] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.study, self.id))
 
     @property
     def name(self) -> str:
@@ -113,6 +117,7 @@ class Job(BaseModel):
             "config": self.config,
             "fingerprint": self.fingerprint,
             "recipe": RECIPE,
+            "code": self.code,
         }
 
     def fail(

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from filelock import FileLock
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from ablations.config.schema import Config
+from ablations.config.schema import Config, Extra
+from ablations.config.sources import Code
 from ablations.errors import UserError, suggest
 from ablations.store.files import (
     Stored,
@@ -41,10 +42,42 @@ class Base(Stored):
     synthetic: bool
     revisions: int = 0
     """The shipped configs had been revised this many times when the study began."""
+    extra: Extra = Extra()
+    """These are all the free keys that it was given. `config` has those that its plug-ins name."""
+    plugins: dict[str, Code] = Field(default_factory=dict)
+    """This is the code of each plug-in, as of the last command that planned a run with it."""
+
+    @property
+    def written(self) -> Config:
+        """Variants are made from this config."""
+        return self.config.model_copy(update={"extra": self.extra})
+
+    def code_of(self, config: Config) -> dict[str, str]:
+        known = {name: self.plugins.get(name) for name in config.plugins.values()}
+        return {name: code.identity for name, code in known.items() if code and code.identity}
 
     def counts(self, outcome: "Outcome") -> bool:
-        """Return False for a run of another recipe version or on other data."""
-        return (outcome.recipe, outcome.fingerprint) == (self.recipe, self.fingerprint)
+        """Return False for a run of another recipe version, on other data, or of other code."""
+        if (outcome.recipe, outcome.fingerprint) != (self.recipe, self.fingerprint):
+            return False
+        if isinstance(outcome, Record) and outcome.lacks_code:
+            layer = outcome.config.model.encoder_layer
+            return layer in self.plugins and self.plugins[layer].file == outcome.layer_source
+        return outcome.lacks_code or outcome.code == self.code_of(outcome.config)
+
+
+class GridRow(BaseModel):
+    """What a design or `tune` says of one row of the table."""
+
+    changes: dict[str, Any]
+    label: str | None = None
+    against: int | None = None
+    """It is judged against this other row of the grid, or else against base."""
+    factors: list[str] = Field(default_factory=list)
+    """In a design, it has the changes of these names."""
+    is_tuned_base: bool = False
+    at_edge: list[str] = Field(default_factory=list)
+    """For these keys, `tune` chose the lowest or the highest value that it tried."""
 
 
 class Grid(Stored):
@@ -56,6 +89,12 @@ class Grid(Stored):
     variants: list[dict[str, Any]]
     """Each variant is given by its changes to the base."""
     seeds: list[int]
+    design: str | None = None
+    rows: list[GridRow] = Field(default_factory=list)
+    """A variant that these leave out is a plain row, judged against base."""
+    matched: list[str] = Field(default_factory=list)
+    tuned: list[str] = Field(default_factory=list)
+    """The values of these keys follow from the others, so they are no factors."""
 
 
 class Search(Stored):
@@ -100,6 +139,13 @@ class Outcome(Stored):
     config: Config
     fingerprint: str
     recipe: int
+    code: dict[str, str] = Field(default_factory=dict)
+    """This has what each of its plug-ins is known by in its id."""
+
+    @property
+    def lacks_code(self) -> bool:
+        """The first release left a layer's code out of the id."""
+        return not self.code and "encoder_layer" in self.config.model.plugins
 
 
 class Record(Outcome):
@@ -112,6 +158,11 @@ class Record(Outcome):
     """sacreBLEU's signature says how the BLEU was taken."""
     curve: list[dict[str, int | float]]
     provenance: dict[str, Any]
+
+    @property
+    def layer_source(self) -> str | None:
+        """This hashes the file of a user's own layer."""
+        return self.provenance.get("layer_source")
 
     @property
     def devices(self) -> int:
@@ -218,7 +269,9 @@ class Study:
 
     def save_base(self, base: Base) -> None:
         if self.exists():
-            base = base.model_copy(update={"revisions": self.base().revisions})
+            old = self.base()
+            kept = {"revisions": old.revisions, "plugins": old.plugins | base.plugins}
+            base = base.model_copy(update=kept)
         write_json(self.results / "study.json", base)
 
     def save_grid(self, grid: Grid) -> None:

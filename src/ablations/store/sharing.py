@@ -12,7 +12,6 @@ from typing import NamedTuple
 from filelock import Timeout
 
 from ablations.config.identity import weights_id
-from ablations.config.plugins import source_digest
 from ablations.errors import UserError
 from ablations.store.evaluations import SPLITS
 from ablations.store.files import atomic_write
@@ -75,13 +74,12 @@ def _bases() -> list[tuple[Study, Base]]:
 
 
 def _offer(job: Job, study: Study, base: Base) -> Offer:
-    record, weights = None, study.weights(weights_id(base.config, job.config, job.fingerprint))
+    if job.config.plugins and not job.code:  # its id does not say which code it stands for
+        return Offer(study, None, None)
+    record = None
+    weights = study.weights(weights_id(base.config, job.config, job.fingerprint, job.code))
     with suppress(UserError, OSError):
         record = study.record(job.id)
-    if job.config.model.has_plugin:  # an id holds a layer's name, and not its code
-        code = source_digest(job.config.model.encoder_layer)
-        if not record or record.provenance["layer_source"] != code:
-            return Offer(study, None, None)
     is_whole = record and job.is_answered_by(record)
     return Offer(study, record if is_whole else None, weights if weights.exists() else None)
 

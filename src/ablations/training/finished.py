@@ -18,6 +18,7 @@ from ablations.config.identity import (
     weights_id,
 )
 from ablations.config.schema import Config, DataConfig
+from ablations.config.sources import check_code
 from ablations.config.tokens import EOS
 from ablations.data.held_out import HeldOut, read_held_out
 from ablations.data.prepared import vocabulary_of
@@ -47,13 +48,15 @@ def module_of(weights: Weights, config: Config | None = None) -> TranslationModu
 def load_module(study: Study, record: Record) -> TranslationModule:
     if (weights := load_weights(_weights_path(study, record))) is None:
         raise _weights_absent(study, record)
+    check_code(record.config, record.code)
     module = module_of(weights, record.config)
     module.vocabulary = record.vocabulary
     return module
 
 
 def _weights_path(study: Study, record: Record) -> Path:
-    return study.weights(weights_id(study.base().config, record.config, record.fingerprint))
+    base = study.base().config
+    return study.weights(weights_id(base, record.config, record.fingerprint, record.code))
 
 
 def _weights_absent(study: Study, record: Record) -> UserError:

@@ -32,7 +32,8 @@ from ablations.training.callbacks import (
 from ablations.training.datamodule import TranslationDataModule
 from ablations.training.distributed import ForkedEnvironment, ProcessGroup
 from ablations.training.hardware import Hardware, is_out_of_memory, provenance
-from ablations.training.module import TranslationModule, learning_rate
+from ablations.training.module import TranslationModule
+from ablations.training.optimizers import learning_rate
 from ablations.training.scoring import perplexity
 
 _FEWEST_MICRO_TOKENS = 8

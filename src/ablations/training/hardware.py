@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ablations.config.plugins import source_digest
 from ablations.config.schema import Config, ModelConfig
+from ablations.config.sources import read_code
 from ablations.errors import UserError
 from ablations.model import fast
 from ablations.model.numerics import set_numerics
@@ -115,7 +115,10 @@ def _keep_freed_memory() -> None:
 def provenance(model: ModelConfig, hardware: Hardware) -> dict[str, Any]:
     """Describe what a run was made with. Records get published, so name no user, host or path."""
     has_kernels = fast.knows(model) and fast.kernels.usable(torch.empty(0, device=hardware.device))
-    layer = {"layer_source": source_digest(model.encoder_layer)} if model.has_plugin else {}
+    layer = {}
+    if "encoder_layer" in model.plugins:
+        code = read_code(model.encoder_layer)
+        layer = {"layer_source": code and code.file}
     return layer | {
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "commit": _commit(),

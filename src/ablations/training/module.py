@@ -9,9 +9,12 @@ import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
+from ablations.config import plugins
 from ablations.config.changes import as_config
-from ablations.config.schema import Config, TrainConfig
+from ablations.config.schema import Config
+from ablations.config.tokens import PAD
 from ablations.data.held_out import encode_lines
 from ablations.data.pinning import pin
 from ablations.data.prepared import vocabulary_of
@@ -23,17 +26,7 @@ from ablations.model.packing import Packed
 from ablations.model.transformer import Transformer
 from ablations.training import scoring
 from ablations.training.datamodule import Batch, TranslationDataModule, last_step
-
-
-def learning_rate(step: int, d_model: int, train: TrainConfig) -> float:
-    """Warm up linearly, then decay with the inverse square root (equation 3). Steps count from 1.
-
-    During the cooldown this is scaled by a line that reaches zero just after the last step.
-    """
-    lr = train.lr_scale * d_model**-0.5 * min(step**-0.5, step * max(train.warmup, 1) ** -1.5)
-    if train.cooldown:
-        lr *= min(1.0, (train.steps - step + 1) / (train.cooldown * train.steps))
-    return lr
+from ablations.training.optimizers import build_optimizer, learning_rate
 
 
 class TranslationModule(pl.LightningModule):
@@ -48,7 +41,10 @@ class TranslationModule(pl.LightningModule):
         # A user's own SentencePiece model decides the size of the vocabulary.
         self.config = config.model_copy(update={"data": pin(config.data)})
         self.save_hyperparameters({"config": self.config.model_dump(mode="json")})
-        self.model = Transformer(self.config.model, self.config.data.vocab_size)
+        self.model = Transformer(config.model_with_extra, self.config.data.vocab_size)
+        self.own_loss: Any = config.train.loss and plugins.build(
+            config.train_with_extra, "train.loss", object, config.train
+        )
         self.vocabulary: str | None = None
         """A hash of the pieces that the weights were trained with, if they were loaded."""
         self.dev_ppl = torch.nan
@@ -64,9 +60,14 @@ class TranslationModule(pl.LightningModule):
         return self.model.logits(self.model(source, target))
 
     def loss(self, batch: Batch) -> Tensor:
-        """Return the label-smoothed loss, which averaged over a step's batches is a token's."""
-        states, train = self.model(batch.source, batch.target), self.config.train
-        total = label_smoothed_loss(self.model, states, batch.target.ids, train, self._compiled)
+        """Return the batch's loss, which averaged over a step's batches is a token's."""
+        states, labels = self.model(batch.source, batch.target), batch.target.ids
+        if self.own_loss is None:
+            train = self.config.train
+            total = label_smoothed_loss(self.model, states, labels, train, self._compiled)
+        else:
+            is_real = labels != PAD
+            total = self.own_loss(self.model.logits(states[is_real]).float(), labels[is_real])
         return total * batch.weight
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -133,18 +134,13 @@ class TranslationModule(pl.LightningModule):
         return learning_rate(step, self.config.model.d_model, train)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        """Use Adam with the schedule of section 5.3. Weight decay spares biases and gains."""
-        groups = [{"params": list(self.parameters()), "weight_decay": 0.0}]
-        if decay := self.config.train.weight_decay:
-            groups = [
-                {"params": [w for w in self.parameters() if w.ndim > 1], "weight_decay": decay},
-                {"params": [w for w in self.parameters() if w.ndim <= 1], "weight_decay": 0.0},
-            ]
+        """Use the config's optimiser and schedule, which by default are those of section 5.3."""
         # Under fp16's loss scaling, Lightning would leave a fused optimiser's gradients scaled.
         fused = not (self._trainer and getattr(self._trainer.precision_plugin, "scaler", None))
-        adam = torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.98), eps=1e-9, fused=fused)
-        schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda n: self.learning_rate(n + 1))
-        return {"optimizer": adam, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        d_model, train = self.config.model.d_model, self.config.train_with_extra
+        optimizer, lr = build_optimizer(self, d_model, train, fused=fused)
+        schedule = LambdaLR(optimizer, lambda n: self.learning_rate(n + 1) / lr)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(
         self,

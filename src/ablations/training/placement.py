@@ -58,8 +58,11 @@ class Rank(NamedTuple):
 def rough_size(config: Config) -> int:
     """Return about the number of parameters, without the seconds that importing torch takes."""
     model = config.model
-    layer = 6 * model.heads * sum(model.head_sizes) + 4 * model.d_ff
-    return model.d_model * (config.data.vocab_size + model.layers * layer)
+    attention = (model.heads + (model.kv_heads or model.heads)) * sum(model.head_sizes)
+    feed_forward, (encoder, decoder) = (2 + model.is_gated) * model.d_ff, model.depths
+    layers = (encoder + 2 * decoder) * attention + (encoder + decoder) * feed_forward
+    tables = {"all": 1, "decoder": 2, "none": 3}[model.tie]
+    return model.d_model * (tables * config.data.vocab_size + layers)
 
 
 def rough_work(config: Config) -> int:
@@ -74,4 +77,6 @@ def working_bytes(config: Config, tokens: int) -> int:
 
 def _bytes_a_token(config: Config) -> int:
     model = config.model
-    return 4 * model.layers * (28 * model.d_model + 2 * model.d_ff)
+    inner = (4 if model.is_gated else 1) * model.d_ff
+    logits = 12 * config.data.vocab_size if config.train.loss else 0  # a plug-in holds them whole
+    return 4 * sum(model.depths) * (14 * model.d_model + inner) + logits

@@ -22,7 +22,8 @@ def seconds_for_work(config: Config, slot: Slot) -> float:
     """Return the seconds that one device takes for one unit of `rough_work`."""
     largest = _LARGEST[slot.accelerator]
     if rough_size(config) * config.train.batch_tokens > largest:
-        config = config.model_copy(update={"model": config.model.model_copy(update={"layers": 1})})
+        shallow = config.model.model_copy(update={"encoder_layers": 1, "decoder_layers": 1})
+        config = config.model_copy(update={"model": shallow})
     tokens = min(config.train.batch_tokens, max(256, largest / rough_size(config)))
     count = max(1, int(tokens) // _LENGTH)
     ids = np.random.default_rng(0).integers(EOS, config.data.vocab_size, (count, _LENGTH))

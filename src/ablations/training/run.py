@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pytorch_lightning.loggers import Logger
 
+from ablations.config.sources import check_code
 from ablations.data.prepared import Prepared, prepare
 from ablations.store.checkpoints import Weights, load_weights, save_weights
 from ablations.store.files import is_valid_zip
@@ -79,6 +80,7 @@ def run_other_rank(job: Job, slot: Slot, rank: Rank) -> None:
     if is_valid_zip(job.weights):
         return
     try:
+        check_code(job.config, job.code)
         callbacks, loggers = extensions.load(job)
         corpus, hardware = prepare(job.config.data), _set_up(job, slot, rank)
         fit(job.config, corpus, hardware, job.checkpoint, callbacks=callbacks, loggers=loggers)
@@ -112,6 +114,7 @@ def _train_and_score(job: Job, hardware: Hardware, wandb_run: WandbRun) -> Recor
         log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
         job.save_progress(point)
 
+    check_code(job.config, job.code)
     corpus = prepare(job.config.data)
     callbacks, loggers = extensions.load(job)
     if (weights := load_weights(job.weights)) is None:

@@ -12,7 +12,7 @@ def kernel_mask(rows, width, p, seed):
     x, y = torch.randn(2, rows, width)
     torch.manual_seed(seed)
     gain, bias = torch.ones(width), torch.zeros(width)
-    return value_and_gradients(lambda y: AddNorm.apply(x, y, gain, bias, 1e-5, p), y)[1] != 0
+    return value_and_gradients(lambda y: AddNorm.apply(x, y, gain, bias, 1e-5, p, True), y)[1] != 0
 
 
 def torch_mask(rows, width, p, seed):
@@ -46,7 +46,7 @@ def test_fused_add_norm_equals_its_three_steps(kernels, dtype, p, rows, width):
     mask = kernel_mask(rows, width, p, seed=5)
     inputs = torch.randn(rows, width), torch.randn(rows, width).to(dtype), *torch.randn(2, width)
     torch.manual_seed(5)
-    ours = value_and_gradients(lambda *inputs: AddNorm.apply(*inputs, 1e-5, p), *inputs)
+    ours = value_and_gradients(lambda *inputs: AddNorm.apply(*inputs, 1e-5, p, True), *inputs)
     plain = value_and_gradients(
         lambda x, y, gain, bias: F.layer_norm(x + y * mask / (1 - p), [width], gain, bias),
         *(x.double() for x in inputs),

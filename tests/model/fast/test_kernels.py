@@ -40,7 +40,7 @@ def test_threads_do_not_change_what_a_kernel_gives(kernels):
         torch.manual_seed(3)
         q, kv, gain, bias = leaves = [x.clone().requires_grad_() for x in inputs]
         y = attention(q, kv, layout, layout, 4, UNRESTRICTED)
-        out = AddNorm.apply(q, y, gain, bias, 1e-5, 0.1)
+        out = AddNorm.apply(q, y, gain, bias, 1e-5, 0.1, True)
         return [out, *torch.autograd.grad(out, leaves, inputs[0])]
 
     several, one = run(3), run(1)

@@ -29,9 +29,15 @@ _KNOWN_KEYS = {
     *("kernel", "rank", "chunk", "hashes", "span", "global_tokens", "stride"),
     *("steps", "batch_tokens", "warmup", "lr_scale", "cooldown", "label_smoothing"),
     *("clip_norm", "weight_decay", "precision", "eval_every", "average_last"),
+    *("qk_norm", "bias", "kv_heads", "max_relative", "encoder_layers", "decoder_layers"),
+    *("optimizer", "beta1", "beta2", "eps", "peak_lr", "schedule"),
+    # Each of these puts a module of its own in a part's place, which is then called as it is.
+    *("norm_type", "feed_forward", "attention", "loss"),
 }
 _KNOWN_CHOICES = {
-    "positions": ("sinusoidal", "learned", "rotary", "none"),
+    "positions": ("sinusoidal", "learned", "rotary", "alibi", "relative", "none"),
+    "activation": ("relu", "gelu", "swiglu", "geglu"),
+    "tie": ("all", "decoder", "none"),
     "window_in": ("both", "encoder", "decoder"),
     "norm": ("post", "pre"),
 }
@@ -74,13 +80,30 @@ class Dropout(nn.Dropout):
         return x * (keep * (2**16 / (2**16 - dropped)))
 
 
+class RMSNorm(nn.RMSNorm):
+    """On a CPU it is one C kernel, where torch takes six operations."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (_is_on() and x.dtype == torch.float32 and kernels.usable(x)):
+            return super().forward(x)
+        rows = x.flatten(0, -2)
+        return kernels.AddNorm.apply(rows, None, self.weight, None, self.eps, 0.0, False).view_as(x)
+
+
 def add_and_norm(x: Tensor, y: Tensor, dropout: Dropout, norm: Any) -> Tensor | None:
     """Return `norm(x + dropout(y))` from one C kernel, or None."""
-    if not (_is_stock(norm, nn.LayerNorm) and _is_stock(dropout, Dropout)):
+    is_centred = _is_stock(norm, nn.LayerNorm)
+    if not ((is_centred or _is_stock(norm, RMSNorm)) and _is_stock(dropout, Dropout)):
         return None
-    if norm.bias is None or x.dtype != torch.float32 or not kernels.usable(y):
+    if norm.weight is None or x.dtype != torch.float32 or not kernels.usable(y):
         return None
-    return kernels.AddNorm.apply(x, y, norm.weight, norm.bias, norm.eps, dropout.active_p)
+    bias = norm.bias if is_centred else None
+    return kernels.AddNorm.apply(x, y, norm.weight, bias, norm.eps, dropout.active_p, is_centred)
+
+
+def rotate(q: Tensor, kv: Tensor, position: Tensor, heads: int) -> tuple[Tensor, Tensor] | None:
+    """Return q and kv with rotary positions in the queries and keys, from a C kernel; or None."""
+    return kernels.rotate(q, kv, position, heads) if kernels.usable(q) else None
 
 
 def attention(

@@ -1,5 +1,6 @@
-/* LayerNorm(x + Dropout(y)) in one pass. The mask is a hash of the seed and the position, so the
- * backward pass makes it again instead of storing it. */
+/* Norm(x + Dropout(y)) in one pass: LayerNorm if `centred`, and otherwise RMSNorm. `y` may be NULL.
+ * The mask is a hash of the seed and the position, so the backward pass makes it again instead of
+ * storing it. */
 #include "common.h"
 
 static inline uint32_t row_key(uint64_t seed, uint64_t row) { /* SplitMix64 */
@@ -19,7 +20,7 @@ static inline float mask(uint32_t key, uint32_t column, int32_t threshold, float
 
 int add_norm_forward(float *out, float *normal, float *inverse_sd, const float *x, const real *y,
                      const float *gain, const float *bias, i64 rows, i64 width, double eps,
-                     double p, i64 seed) {
+                     i64 centred, double p, i64 seed) {
     int32_t threshold = p * (1 << 24);
     float scale = 1 / (1 - p);
 #pragma omp parallel for if (rows > 64)
@@ -27,12 +28,17 @@ int add_norm_forward(float *out, float *normal, float *inverse_sd, const float *
         i64 at = row * width;
         uint32_t key = row_key(seed, row);
         float *z = normal + at, mean = 0, variance = 0;
+        if (y) {
 #pragma omp simd reduction(+ : mean)
-        for (int c = 0; c < (int)width; c++) {
-            z[c] = x[at + c] + widen(y[at + c]) * mask(key, c, threshold, scale);
-            mean += z[c];
+            for (int c = 0; c < (int)width; c++) {
+                z[c] = x[at + c] + widen(y[at + c]) * mask(key, c, threshold, scale);
+                mean += z[c];
+            }
+        } else {
+#pragma omp simd reduction(+ : mean)
+            for (i64 c = 0; c < width; c++) mean += z[c] = x[at + c];
         }
-        mean /= width;
+        mean = centred ? mean / width : 0;
 #pragma omp simd reduction(+ : variance)
         for (i64 c = 0; c < width; c++) variance += (z[c] - mean) * (z[c] - mean);
         float inverse = inverse_sd[row] = 1 / sqrtf(variance / width + (float)eps);
@@ -48,7 +54,7 @@ int add_norm_forward(float *out, float *normal, float *inverse_sd, const float *
 /* `partial` is [blocks][gain, bias][width], zeroed: the caller sums it over the blocks of rows. */
 int add_norm_backward(float *dx, real *dy, float *partial, const float *dout, const float *normal,
                       const float *inverse_sd, const float *gain, i64 rows, i64 width, i64 blocks,
-                      double p, i64 seed) {
+                      i64 centred, double p, i64 seed) {
     int32_t threshold = p * (1 << 24);
     float scale = 1 / (1 - p);
 #pragma omp parallel for
@@ -66,14 +72,15 @@ int add_norm_backward(float *dx, real *dy, float *partial, const float *dout, co
                 mean += d[c] * gain[c];
                 slope += d[c] * gain[c] * z[c];
             }
-            mean /= width;
+            mean = centred ? mean / width : 0;
             slope /= width;
 #pragma omp simd
-            for (int c = 0; c < (int)width; c++) {
-                float dz = (d[c] * gain[c] - mean - z[c] * slope) * inverse;
-                dx[at + c] = dz;
-                dy[at + c] = narrow(dz * mask(key, c, threshold, scale));
-            }
+            for (i64 c = 0; c < width; c++)
+                dx[at + c] = (d[c] * gain[c] - mean - z[c] * slope) * inverse;
+            if (!dy) continue;
+#pragma omp simd
+            for (int c = 0; c < (int)width; c++)
+                dy[at + c] = narrow(dx[at + c] * mask(key, c, threshold, scale));
         }
     }
     return 0;

@@ -40,13 +40,15 @@ def usable(x: Tensor) -> bool:
     )
 
 
-def _call(name: str, storage: torch.dtype, *arguments: Tensor | int | float) -> None:
+def _call(name: str, storage: torch.dtype, *arguments: Tensor | int | float | None) -> None:
     """Call a kernel: tensors go as pointers, ints as int64 and floats as doubles."""
     if getattr(_library(storage), name)(*map(_to_c, arguments)):
         raise MemoryError(f"the C kernel {name} is out of memory")
 
 
-def _to_c(argument: Tensor | int | float) -> object:
+def _to_c(argument: Tensor | int | float | None) -> object:
+    if argument is None:
+        return ctypes.c_void_p()
     if isinstance(argument, Tensor):
         assert argument.is_contiguous()
         return ctypes.c_void_p(argument.data_ptr())
@@ -134,32 +136,88 @@ def attention_to_rows(q: Tensor, kv: Tensor, rows: Tensor, heads: int) -> Tensor
 
 
 class AddNorm(torch.autograd.Function):
-    """LayerNorm(x + Dropout(y)) in one kernel. Everything but `y` is float32."""
+    """Norm(x + Dropout(y)) in one kernel. Everything but `y` is float32.
+
+    It is LayerNorm if `centred`, and otherwise RMSNorm. `y` and `bias` may be None.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, y: Tensor, gain: Tensor, bias: Tensor, eps: float, p: float
+        ctx: Any,
+        x: Tensor,
+        y: Tensor | None,
+        gain: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        p: float,
+        centred: bool,
     ) -> Tensor:
-        x, y = x.contiguous(), y.contiguous()
-        ctx.storage = y.dtype
-        ctx.dropout = float(p), int(torch.randint(2**62, ())) if p else 0
+        x, y = x.contiguous(), None if y is None else y.contiguous()
+        ctx.storage = x.dtype if y is None else y.dtype
+        ctx.options = int(centred), float(p), int(torch.randint(2**62, ())) if p else 0
         out, normal, inverse_sd = torch.empty_like(x), torch.empty_like(x), x.new_empty(len(x))
-        tensors = out, normal, inverse_sd, x, y, gain, bias
-        _call("add_norm_forward", y.dtype, *tensors, *x.shape, eps, *ctx.dropout)
+        shift = torch.zeros_like(gain) if bias is None else bias
+        tensors = out, normal, inverse_sd, x, y, gain, shift
+        _call("add_norm_forward", ctx.storage, *tensors, *x.shape, eps, *ctx.options)
         ctx.save_for_backward(normal, inverse_sd, gain)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        dout = dout.contiguous()
+        dout, (_, needs_dy, _, needs_dbias, *_) = dout.contiguous(), ctx.needs_input_grad
         rows, width = dout.shape
-        dx, dy = torch.empty_like(dout), torch.empty_like(dout, dtype=ctx.storage)
+        dx = torch.empty_like(dout)
+        dy = torch.empty_like(dout, dtype=ctx.storage) if needs_dy else None
         partial = dout.new_zeros(rows // 64 + 1, 2, width)
         tensors = dx, dy, partial, dout, *ctx.saved_tensors
-        _call("add_norm_backward", ctx.storage, *tensors, rows, width, len(partial), *ctx.dropout)
+        _call("add_norm_backward", ctx.storage, *tensors, rows, width, len(partial), *ctx.options)
         dgain, dbias = partial.sum(0)
-        return dx, dy, dgain, dbias, None, None
+        return dx, dy, dgain, dbias if needs_dbias else None, None, None, None
+
+
+def rotate(q: Tensor, kv: Tensor, position: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Apply rotary positions to q, and to the keys in kv."""
+    length = 1 << int(position.max()).bit_length()
+    return _Rotate.apply(q, kv, position, *_rotations(length, heads, q.shape[1] // heads))
+
+
+@cache
+@torch.inference_mode(False)
+def _rotations(length: int, heads: int, d_k: int) -> tuple[Tensor, int]:
+    """Return (length, 3, h·d_k), and how far apart a pair's two numbers are.
+
+    A column of the result is a sum over itself and the columns that far before and after it. The
+    table has the three weights.
+    """
+    pairs = d_k // 2
+    angles = torch.arange(length)[:, None] * 10000 ** (-torch.arange(pairs) / pairs)
+    table = torch.zeros(length, 3, d_k)
+    table[:, 0] = torch.cat([angles.cos(), angles.cos(), torch.ones(length, d_k % 2)], dim=1)
+    table[:, 1, pairs : 2 * pairs], table[:, 2, :pairs] = angles.sin(), -angles.sin()
+    return table.repeat(1, 1, heads), pairs
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, kv: Tensor, position: Tensor, table: Tensor, pairs: int
+    ) -> tuple[Tensor, ...]:
+        ctx.rotation = position.contiguous(), table, table.shape[2], pairs
+        return tuple(_Rotate.turn(ctx, x, 1.0) for x in (q, kv))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dq: Tensor, dkv: Tensor) -> tuple[Tensor | None, ...]:
+        return *(_Rotate.turn(ctx, x, -1.0) for x in (dq, dkv)), None, None, None
+
+    @staticmethod
+    def turn(ctx: Any, x: Tensor, direction: float) -> Tensor:
+        out = x.new_empty(x.shape)
+        _call("rotate", x.dtype, out, x.contiguous(), *x.shape, *ctx.rotation, direction)
+        return out
 
 
 def cross_entropy(

@@ -11,7 +11,7 @@ from torch import nn
 from ablations.config.schema import ModelConfig
 from ablations.model.mixers.classic import Convolution, Recurrent
 from ablations.model.mixers.efficient import Linformer, Longformer, Reformer, Sparse
-from ablations.model.mixers.plugin import Plugin
+from ablations.model.plugins import Mixer
 
 
 def build_mixer(config: ModelConfig, depth: int) -> nn.Module:
@@ -29,4 +29,4 @@ def build_mixer(config: ModelConfig, depth: int) -> nn.Module:
             return Longformer(config)
         case "sparse":
             return Sparse(config)
-    return Plugin(config)
+    return Mixer(config)

@@ -39,9 +39,9 @@ class Recurrent(_Mixer):
         super().__init__()
         kind = nn.LSTM if config.encoder_layer == "lstm" else nn.GRU
         size = -(-config.d_model // 2)
-        self.rightwards = kind(config.d_model, size, batch_first=True)
-        self.leftwards = kind(config.d_model, size, batch_first=True)
-        self.out = projection(2 * size, config.d_model, gain=config.output_gain)
+        self.rightwards = kind(config.d_model, size, bias=config.bias, batch_first=True)
+        self.leftwards = kind(config.d_model, size, bias=config.bias, batch_first=True)
+        self.out = projection(2 * size, config.d_model, gain=config.output_gain, bias=config.bias)
         self.fast = fast.knows(config)
 
     def mix(self, x: Tensor, layout: Layout) -> Tensor:
@@ -68,8 +68,8 @@ class Recurrent(_Mixer):
     def step(self, network: Any, x: Tensor, state: State) -> State:
         """Do what torch's `network` does at one position."""
         hidden, cell = state
-        from_x = F.linear(x, network.weight_ih_l0, network.bias_ih_l0)
-        from_h = F.linear(hidden, network.weight_hh_l0, network.bias_hh_l0)
+        from_x = F.linear(x, network.weight_ih_l0, getattr(network, "bias_ih_l0", None))
+        from_h = F.linear(hidden, network.weight_hh_l0, getattr(network, "bias_hh_l0", None))
         if isinstance(network, nn.LSTM):
             input_gate, forget_gate, candidate, output_gate = (from_x + from_h).chunk(4, dim=1)
             cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
@@ -90,8 +90,10 @@ class Convolution(_Mixer):
         # leaves holes: from a sentence's first position, some paths would have to pass outside it.
         growth = max(2, (k + 1) // 2) if config.encoder_layer == "conv_dilated" else 1
         self.dilation = growth**depth
-        self.taps = projection(k * config.d_model, config.d_model)
-        self.out = projection(config.d_model, config.d_model, gain=config.output_gain)
+        self.taps = projection(k * config.d_model, config.d_model, bias=config.bias)
+        self.out = projection(
+            config.d_model, config.d_model, gain=config.output_gain, bias=config.bias
+        )
 
     def mix(self, x: Tensor, layout: Layout) -> Tensor:
         offsets = torch.arange(self.kernel, device=x.device) - self.kernel // 2
