@@ -27,6 +27,13 @@ LINES = {
 }
 
 
+def write_the_idea():
+    """Save the files that the page on plug-ins has its reader write, whose names head them."""
+    page = (ROOT / "docs/plugins.md").read_text("utf-8")
+    for text, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
+        Path(name).write_text(text, "utf-8")
+
+
 def as_make_runs_it(line):
     command = [*shlex.split(line), "--dry-run", "--file", ROOT / "Makefile", "BIN=.", "INSTALLED="]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -37,6 +44,7 @@ def as_make_runs_it(line):
 def test_a_command_of_the_manual_is_understood(line, workdir, monkeypatch):
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("results", "runs"))
     Path("mine.yaml").write_text("extends: toy")
+    write_the_idea()
     words = shlex.split(as_make_runs_it(line) if line.startswith("make ") else line)
     assert words
     if words[0] == "cd":
@@ -65,25 +73,29 @@ def test_the_example_of_a_stock_trainer_runs(workdir):
 
 
 @pytest.mark.slow
+def test_the_idea_in_the_manual_gets_a_verdict(workdir):
+    write_the_idea()
+    write_tiny()
+    run("sweep", "idea.yaml", "--config=tiny")
+    assert pd.read_csv("results/tiny/table3.csv").verdict[1:].notna().tolist() == [True, True]
+
+
+@pytest.mark.slow
 def test_the_worked_factor_takes_one_key_and_one_edit(workdir):
     for folder in ("src", "configs", "sweeps"):
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
     key, edit = (block.strip() for block in python_blocks("docs/architecture.md"))
     for name, old, new in (
-        (
-            "config/schema.py",
-            "class ModelConfig(Section):",
-            f"class ModelConfig(Section):\n    {key}",
-        ),
-        ("model/transformer.py", "self.activation = nn.ReLU(inplace=True)", edit),
+        ("config/schema.py", key.replace(', "silu"', ""), key),
+        ("model/transformer.py", '"gelu": nn.GELU,', f'"gelu": nn.GELU, {edit}'),
     ):
         path = Path("src/ablations", name)
         path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
-    write_tiny("{model.activation: {values: [relu, gelu]}}")
+    write_tiny("{model.activation: {values: [relu, silu]}}")
     edited = os.environ | {"PYTHONPATH": str(workdir / "src"), "WANDB_MODE": "disabled"}
     arguments = "sweep", "mine", "--config=tiny", "--seeds=1", "model.dropout=0", "--study=s"
     _, messages = run(*arguments, env=edited)
     table = pd.read_csv("results/s/table3.csv")
-    assert table.variant.tolist() == ["base", "activation=gelu"]
+    assert table.variant.tolist() == ["base", "activation=silu"]
     assert 1e-3 < abs(table.ppl[1] / table.ppl[0] - 1) < 0.2
     assert 'the fast forms do not know "activation"' in messages

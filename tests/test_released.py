@@ -123,6 +123,9 @@ def test_a_search_in_a_database_reaches_another_machine_untrained(workdir, monke
     monkeypatch.setenv("WANDB_MODE", "disabled")
     now = ablations.sweep("mine.yaml", "old.yaml", seeds=1, storage="sqlite:///shared.db")
     assert_same_figures(now, "mine-trials.csv", "trial", "train.lr_scale", "score")
+    assert ablations.sweep("mine.yaml", "old.yaml", seeds=1, storage="sqlite:///shared.db").equals(
+        now
+    )
     assert not list(Path().glob("runs/old/*/log"))
 
 

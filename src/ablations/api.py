@@ -4,6 +4,7 @@ The reports and torch are imported where they are used, so that a run does not w
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -130,15 +131,14 @@ def sweep(
         fail_fast=fail_fast,
     )
     names = [sweeps] if isinstance(sweeps, str | Path | Mapping) else sweeps
-    plan = requests.sweeps(names, config, read_changes(overrides or {}, "overrides"), study, seeds)
+    changes = read_changes(overrides or {}, "overrides")
+    plan = requests.sweeps(names, config, changes, study, seeds, storage=storage)
     chosen, console = choose_metric(metric, margin), Console(stderr=True)
     settling = plan_settling(plan, options, chosen, max_seeds, budget, settle=settle)
     check_metric(plan, chosen)
-    if settling:
-        for line in run_settling(settling, console)[1]:
-            console.print(line, markup=False)
-    else:
-        run_sweep(plan, options, console)
+    plan, left = run_everything(plan, options, settling, console)
+    for line in left:
+        console.print(line, markup=False)
     tables = conclude(plan.study, list(plan.sweeps), chosen)[0]
     return (
         tables.table3 if plan.grids else tables.searches[f"{plan.searches[0].name}-trials"]
@@ -252,18 +252,28 @@ def plan_settling(
     )
 
 
-def run_settling(
-    settling: "Settling", console: Console, after_round: Callable[[], None] = lambda: None
+def run_everything(
+    plan: Plan,
+    options: Options,
+    settling: "Settling | None",
+    console: Console,
+    after_round: Callable[[], None] = lambda: None,
 ) -> tuple[Plan, list[str]]:
-    """Return the plan with all the runs that settling gave it, and a line on each row it left."""
-    options = settling.options
+    """Tune, train and settle. Return the plan with all its runs, and a line on each row left."""
+    plan = coordinator.tune(plan, console, options)
+    if plan.awaits_tuning:
+        raise_failures(plan)
+        return plan, ["Once the runs of `tune` have ended, the same command trains the rows."]
+    if not settling:
+        run_sweep(plan, options, console, after_round)
+        return plan, []
 
     def train_more(plan: Plan, failed: set[str]) -> None:
         # W&B's server cannot add points to a grid, so these are handed out here on either back end.
         after_round()
         coordinator.run_sweep(plan, console, options, tried=failed)
 
-    plan, left = settling.run(
+    plan, left = replace(settling, plan=plan).run(
         lambda plan: run_sweep(plan, options, console, after_round), train_more
     )
     return plan, [f"{variant} is left unclear: {why}." for variant, why in left.items()]

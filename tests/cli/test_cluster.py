@@ -103,6 +103,18 @@ def test_each_detached_command_submits_the_next_round_of_settling(slurm):
         assert len(json.loads(out)["runs"]) == len(Study("s").records()) == records
 
 
+@on_slurm
+def test_detached_commands_tune_a_plug_in_and_then_train_its_row(slurm, own_parts):
+    write_tiny(
+        '{train.loss: {value: "z_loss:ZLoss"}}', "method: grid\ntune: {extra.z_weight: [1e-3, 9]}"
+    )
+    for records in (2, 4):
+        run(*ON_SLURM, "--detach")
+        until(lambda: not queue())
+        assert len(Study("s").records()) == records
+    assert ablations.table3("s")["extra.z_weight"][1] == 1e-3
+
+
 class NoMemoryOnTheSecondNode(pl.Callback):
     def on_before_backward(self, trainer, *_):
         if (trainer.node_rank, trainer.global_step, trainer.accumulate_grad_batches) == (1, 5, 1):

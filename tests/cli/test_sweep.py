@@ -68,9 +68,7 @@ def study(first, workdir):
 
 
 def base_record(study):
-    return next(
-        r for r in study.records().values() if (r.config.model.heads, r.config.seed) == (8, 1)
-    )
+    return next(r for r in study.records().values() if r.config == study.base().config.resolved())
 
 
 def stamps(study):

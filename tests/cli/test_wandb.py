@@ -92,6 +92,23 @@ def test_settling_adds_seeds_after_the_agents_and_logs_them(wandb_server):
 
 
 @pytest.mark.slow
+def test_agents_train_a_tuned_design_with_a_plug_in_and_its_free_key(wandb_server, own_parts):
+    write_tiny()
+    Path("sweeps/mine.yaml").write_text(
+        "design: ladder\ntune: {extra.cap: [1e-3, 10]}\nmetric: {name: dev/ppl}\nchanges:\n"
+        "  power: {model.feed_forward: power_relu:PowerReLU}\n"
+        "  cap: {model.attention: soft_cap:SoftCap}\n"
+    )
+    online = os.environ | wandb_server.variables()
+    run(*SWEEP, "extra.power=1.5", "--backend=wandb", "--seeds=1", "--study=s", env=online)
+    table = table3("s")
+    assert (table.seeds.tolist(), table.against[2]) == ([1, 1, 1], "power")
+    assert table["extra.power"].tolist()[1:] == [1.5, 1.5]
+    by_agents = [each["displayName"] for each in wandb_server.runs.values() if each.get("sweep")]
+    assert sorted(by_agents) == sorted(f"{name} seed=1" for name in table.variant[1:])
+
+
+@pytest.mark.slow
 def test_a_search_by_agents_gets_its_other_seeds_and_its_table(wandb_server):
     metric = "metric: {name: dev_ppl}"
     write_tiny("{model.heads: {values: [2, 4]}}", f"method: bayes\nrun_cap: 1\n{metric}")

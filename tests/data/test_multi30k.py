@@ -161,5 +161,5 @@ def test_a_record_has_each_sets_own_scores(mirror, cache, monkeypatch):
         ppl = np.exp(arrays["dev_nll"][own].sum() / arrays["dev_tokens"][own].sum())
         assert scores[f"dev_bleu_{name}"] == pytest.approx(bleu)
         assert scores[f"dev_ppl_{name}"] == pytest.approx(ppl, rel=1e-5)
-    assert len({scores[f"dev_bleu_{name}"] for name in DEV_SETS}) == 4
+    assert len({scores[f"dev_chrf_{name}"] for name in DEV_SETS}) == 4
     assert ablations.table3("s").bleu[0] == pytest.approx(scores["dev_bleu"])

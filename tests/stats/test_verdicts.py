@@ -6,7 +6,7 @@ from simulations import World, bleu_sample, fixed, sample_of, settled, simulated
 
 from ablations.stats import sequential
 from ablations.stats.intervals import Sample
-from ablations.stats.verdicts import Row, judge, to_frame
+from ablations.stats.verdicts import Contrast, Row, judge, judge_contrasts, to_frame
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -105,7 +105,7 @@ def test_intervals_cover_when_the_rows_are_unequally_noisy():
         world = World([0] * 9, 4 ** rng.random(10))
         return np.mean([row.p >= 0.05 for row in fixed(world, rng, None).judged.values()])
 
-    assert 0.93 <= rate(600, covered) < 0.98
+    assert 0.93 <= rate(1500, covered) < 0.98
 
 
 def test_the_other_rows_narrow_an_interval_and_shared_luck_does_not_widen_it():
@@ -191,3 +191,35 @@ def test_no_number_of_seeds_makes_up_for_a_small_dev_set_even_if_runs_are_alike_
     assert narrow.difference.noise.items_variance**0.5 == pytest.approx(0.3, rel=0.1)
     assert narrow.seeds_needed() is None and wide.seeds_needed() is not None
     assert not sequential.goes_on(narrow, 100)
+
+
+def test_a_ladder_of_equal_rungs_seldom_has_a_false_alarm():
+    def alarm(rng):
+        base, *rungs = World([0] * 6, 0.3, luck_sd=0.5).draw(rng, 3)
+        rows = {n: Row(rung, against=n - 1 or None) for n, rung in enumerate(rungs, 1)}
+        found = judge(base, rows, margin=None, higher_is_better=True)
+        return any(each.verdict != "unclear" for each in found.values())
+
+    assert rate(300, alarm) <= 0.05
+
+
+@pytest.mark.parametrize("kinship", [0, 0.3])
+@pytest.mark.parametrize(
+    "contrast",
+    [
+        Contrast({0: -0.5, 1: 0.5, 2: -0.5, 3: 0.5}),
+        Contrast({0: 1, 1: -1, 2: -1, 3: 1}, is_a_square=True),
+    ],
+)
+def test_an_effects_interval_covers_its_true_value(contrast, kinship):
+    """With `kinship`, the rows that agree in the first factor share half of their noise."""
+    means = [0, 1, 2, 5]
+    right = np.dot(means, [*contrast.weights.values()])
+
+    def covers(rng):
+        samples, shared = World(means[1:], 0.3, 0.5).draw(rng, 3), rng.normal(0, kinship, (2, 3))
+        rows = {n: Row(s._replace(scores=s.scores + shared[n % 2])) for n, s in enumerate(samples)}
+        found = judge_contrasts(rows, [contrast], margin=None, higher_is_better=True)
+        return found[0].interval()[0] < right < found[0].interval()[1]
+
+    assert 0.93 <= rate(600, covers) <= 0.995

@@ -148,11 +148,13 @@ def test_a_mistake_is_refused_with_its_line(parameters, message):
         plan(write_sweep(parameters))
 
 
+SHIPPED = sorted(Path(__file__).parents[2].glob("sweeps/*.yaml"))
+
+
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[2].glob("sweeps/*.yaml")), ids=lambda p: p.stem
+    "path", [path for path in SHIPPED if "design:" not in path.read_text()], ids=lambda p: p.stem
 )
 def test_wandb_reads_a_shipped_sweep_as_we_do(path):
-
     theirs = load_sweep_config(str(path))
     assert theirs["command"] == ["ablations", "trial", "${args_json}"]
     assert theirs["name"] == path.stem

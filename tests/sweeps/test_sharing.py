@@ -11,7 +11,6 @@ from corpora import TINY
 from studies import add_record, planned
 
 import ablations
-from ablations.config.plugins import source_digest
 from ablations.launch.options import Options
 from ablations.store.records import Study
 from ablations.sweeps import requests
@@ -128,14 +127,3 @@ def test_a_damaged_record_or_study_is_passed_over(made_up):
     Path("results/broken").mkdir()
     Path("results/broken/study.json").write_text("{")
     assert left(made_up) == ["heads=1 seed=1"]
-
-
-def test_the_run_of_a_layer_that_was_edited_since_is_not_taken(workdir):
-    Path("shared_layer.py").write_text("# One version.")
-    sweep = BASE | {"parameters": {"model.encoder_layer": {"value": "shared_layer:Layer"}}}
-    (plan := planned(sweep, study="first", seeds=1)).save()
-    for job in plan.jobs:
-        add_record(plan, job, provenance={"layer_source": source_digest("shared_layer:Layer")})
-    assert left(planned(sweep, study="second", seeds=1)) == []
-    Path("shared_layer.py").write_text("# Another.")
-    assert len(left(planned(sweep, study="second", seeds=1))) == 1

@@ -141,7 +141,7 @@ def _print_study(tables: "Tables", *, differences: bool = False, stderr: bool = 
     if any(row["verdict"] for row in tables.results.rows()):
         if differences:
             shown.append(tables.differences)
-        shown += tables.pivots.values()
+        shown += [*tables.pivots.values(), *tables.effects.values()]
         if (tables.findings.frame["finding"] != "not run").any():
             shown.append(tables.findings)
     print_tables([*shown, *tables.searches.values()], stderr=stderr)
@@ -154,5 +154,6 @@ def _say_where(tables: "Tables") -> None:
     stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
     files = [report_path(study, split).name, f"{{{stems}}}.{{csv,md,tex}}"]
     files += ["dev_sets.*"] * bool(tables.dev_sets)
+    files += [f"{for_split('effects', split)}/"] * bool(tables.effects)
     files += [f"{for_split('plots', split)}/", *(f"{stem}.*" for stem in tables.searches)]
     print(f"Written to {study.results}/: {', '.join(files)}\n", file=sys.stderr)

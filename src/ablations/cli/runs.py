@@ -135,7 +135,15 @@ def sweep(
         detach=detach,
     )
     names, overrides = split_arguments(arguments)
-    plan = requests.sweeps(names, config, overrides, study, seeds, needs_data=not dry_run)
+    plan = requests.sweeps(
+        names,
+        config,
+        overrides,
+        study,
+        seeds,
+        needs_data=not dry_run,
+        storage=None if dry_run else storage,
+    )
     chosen = choose_metric(metric, margin)
     settling = api.plan_settling(plan, options, chosen, max_seeds, budget, settle=settle)
     if dry_run:
@@ -143,18 +151,15 @@ def sweep(
         return
     api.check_metric(plan, chosen)
     show_table = partial(output.show_table, plan.study, chosen, stderr=json)
-    left: list[str] = []
     try:
-        if settling:
-            plan, left = api.run_settling(settling, output.console(stderr=True), show_table)
-        else:
-            api.run_sweep(plan, options, output.console(stderr=True), after_round=show_table)
+        progress = output.console(stderr=True)
+        plan, left = api.run_everything(plan, options, settling, progress, show_table)
     except KeyboardInterrupt:
         if plan.study.exists():
             show_table(searches=True)
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         raise
-    except RunFailed:  # a search has lost its storage
+    except RunFailed:  # a search has lost its storage, or a run of `tune` has crashed
         show_table(searches=True)
         raise
     if not detach:
@@ -221,7 +226,7 @@ def trial(
     from ablations.sweeps import files, requests
 
     options, console = Options(devices=devices, retry=retry), output.console(stderr=True)
-    plan = requests.one_run(config, files.parse_point(point), study)
+    plan = requests.one_run(config, files.parse_point(point), study, is_point=True)
     if "WANDB_SWEEP_ID" in os.environ:
         from ablations.sweeps.wandb_agent import run_point
 
@@ -324,6 +329,11 @@ def _show_dry_run(
     for search in plan.searches:
         each = len(search.seeds) or 1
         print(f'The search "{search.name}" draws {search.extent}, of {each} run(s) each.')
+    if plan.awaits_tuning:
+        print(
+            f"`tune` trains the {len(plan.tuning)} runs with seed {plan.tuning[0].config.seed} "
+            "first. The other runs then get the values that it chooses."
+        )
     if cost:
         disk = rich.filesize.decimal(cost.disk_bytes)
         print(

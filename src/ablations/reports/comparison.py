@@ -53,7 +53,7 @@ def find_pair(
 def comparison(first: Found, second: Found, split: str, chosen: Metric = BLEU) -> Table:
     """Return a row for each metric, which tests the second variant against the first."""
     a, b = first.variant, second.variant
-    b = replace(b, looks=[*a.looks, *b.looks])
+    b = replace(b, looks=[*a.looks, *b.looks], against=0)
     others = _other_rows(first, second, split, chosen)
     metrics = shared_metrics([a, b], chosen)
     rows, cells, leaves_out_seeds = [], [], False
@@ -108,7 +108,7 @@ def _other_rows(first: Found, second: Found, split: str, metric: Metric) -> list
     if first.study.name != second.study.name:
         return []
     pair = first.variant.config, second.variant.config
-    others = [variant for variant in gather(first.study) if variant.config not in pair]
+    others = [replace(row, against=0) for row in gather(first.study) if row.config not in pair]
     return with_scores(first.study, others, split, metric)
 
 

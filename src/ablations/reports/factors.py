@@ -1,8 +1,10 @@
 """The factors that a sweep varies, read off its variants."""
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from ablations.config.identity import short_key
 from ablations.reports import formatting
 from ablations.reports.results import Results
 
@@ -18,7 +20,7 @@ class Factor(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ", ".join(map(formatting.short_key, self.keys))
+        return ", ".join(map(short_key, self.keys))
 
     def labels(self) -> list[str]:
         return [", ".join(map(formatting.setting, level)) for level in self.levels]
@@ -39,17 +41,21 @@ class Crossing(NamedTuple):
 
 def single_factor(results: Results, rows: list[int]) -> tuple[Factor, list[int]] | None:
     """Return the one key that these rows change, if so, and the row at each level, base's too."""
-    if len(keys := tuple(results.varied_keys(rows))) != 1:
+    base, rows = results.base_and_others(rows)
+    if len(keys := tuple(_factor_keys(results, rows))) != 1:
         return None
-    row_at = {(_settings(results, row)[keys[0]],): row for row in (0, *rows)}
+    row_at = {level_of(results, row, keys): row for row in (base, *rows)}
     factor = _factor(keys, list(row_at))
     return factor, [row_at[level] for level in factor.levels]
 
 
 def crossing(results: Results, rows: list[int]) -> Crossing | None:
     """Return the fullest grid of two factors that these rows form, if they form one."""
-    settings = {row: _settings(results, row) for row in (0, *rows)}
-    varied = results.varied_keys(rows)
+    base, rows = results.base_and_others(rows)
+    varied = _factor_keys(results, rows)
+    settings = {
+        row: dict(zip(varied, level_of(results, row, varied), strict=True)) for row in (base, *rows)
+    }
     keys = [key for key in varied if len({settings[row][key] for row in rows}) > 1]
     fixed = {key: settings[rows[0]][key] for key in varied if key not in keys}
     if len(keys) > _MOST_KEYS:
@@ -65,7 +71,7 @@ def crossing(results: Results, rows: list[int]) -> Crossing | None:
         down = _factor(down_keys, [first for first, _ in row_at])
         across = _factor(across_keys, [second for _, second in row_at])
         if not fixed:  # base is a point too, if it lies on the grid
-            row_at.setdefault(point(0), 0)
+            row_at.setdefault(point(base), base)
         grid = [[row_at.get((first, second)) for second in across.levels] for first in down.levels]
         return Crossing(down, across, grid, fixed)
 
@@ -75,10 +81,17 @@ def crossing(results: Results, rows: list[int]) -> Crossing | None:
     return best if best and best.share_filled() >= _LEAST_FILLED else None
 
 
-def _settings(results: Results, row: int) -> dict[str, Any]:
-    """Return a row's settings, with lists as text so that every value can be hashed."""
-    settings = results.variants[row].config.flat()
-    return {key: str(v) if isinstance(v, list) else v for key, v in settings.items()}
+def _factor_keys(results: Results, rows: list[int]) -> list[str]:
+    """Return the keys that a plain grid varies. A design has its changes for factors."""
+    if not rows or (first := results.variants[rows[0]]).design:
+        return []
+    return [key for key in results.varied_keys(rows) if key not in (*first.matched, *first.tuned)]
+
+
+def level_of(results: Results, row: int, keys: Sequence[str]) -> Level:
+    """Return a row's values, with lists as text so that every one can be hashed."""
+    values = map(results.variants[row].config.flat().get, keys)
+    return tuple(str(value) if isinstance(value, list) else value for value in values)
 
 
 def _factor(keys: tuple[str, ...], levels: list[Level]) -> Factor:

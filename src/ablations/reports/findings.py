@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ablations.config.identity import short_key
 from ablations.metrics import BLEU, PERPLEXITY
-from ablations.reports.formatting import Row, detectable, fill, short_key
+from ablations.reports.formatting import Row, detectable, fill
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
 from ablations.reports.writers import Table
@@ -114,7 +115,7 @@ def _evidence(results: Results) -> list[Row]:
     """
     base, rows = results.variants[0].config, {}
     for variant, row in zip(results.variants[1:], results.rows(BLEU)[1:], strict=True):
-        if variant.config not in rows:
+        if variant.config not in rows and not (variant.against or variant.tuned):
             paper = paper_row(base, variant.config)
             changes = paper.changes if paper else {}
             # The paper's d_k and d_v follow the first change; only big changes more than that.

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from ablations.config.identity import format_value
+from ablations.config.identity import format_value, short_key
 from ablations.config.yaml_files import GROUPS
 from ablations.metrics import Metric
 from ablations.stats.verdicts import NO_DIVERGENCE, POWER, TOO_FEW_SEEDS
@@ -36,12 +36,14 @@ def group(row: Row) -> str:
     return "layer types" if row["sweep"] == "layer_types" else row["group"]
 
 
+def name(row: Row) -> str:
+    """Name a row, with the row that it is judged against unless that is a base."""
+    is_plain = row["against"] in (None, "base", "tuned base")
+    return row["label"] if is_plain else f"{row['label']} vs {row['against']}"
+
+
 def mark(row: Row) -> str:
     return MARK if row["note"] else ""
-
-
-def short_key(key: str) -> str:
-    return key.rpartition(".")[2]
 
 
 def setting(value: Any) -> str:
@@ -64,8 +66,8 @@ def decimals_for(scores: pd.Series) -> int:
     return max(2, 3 - math.floor(math.log10(largest))) if 0 < largest < math.inf else 2
 
 
-def value(row: Row, name: str, sign: str = "") -> str:
-    return number(row[name], sign, row.get("decimals", 2))
+def value(row: Row, column: str, sign: str = "") -> str:
+    return number(row[column], sign, row.get("decimals", 2))
 
 
 def score(row: Row) -> str:
@@ -74,7 +76,7 @@ def score(row: Row) -> str:
 
 
 def difference(row: Row) -> str:
-    delta, low, high = (value(row, name, "+") for name in ("delta", "delta_low", "delta_high"))
+    delta, low, high = (value(row, column, "+") for column in ("delta", "delta_low", "delta_high"))
     return f"{delta} [{low}, {high}]" if low else delta
 
 

@@ -53,9 +53,8 @@ def _users_metric(reference: str) -> Metric:
 
     module, _, name = reference.partition(":")
     files = sources.source_files(module)
-    sources.forget_imports(files)
     with redirect_stdout(sys.stderr):  # stdout may be JSON
-        function = plugins.load(reference, _SETTING)
+        function = sources.load_current(reference, _SETTING)
     if not callable(function):
         raise _refusal(reference, "it must be a function of sources, translations and references")
     if not files:

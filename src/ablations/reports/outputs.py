@@ -12,8 +12,10 @@ import jinja2
 import pandas as pd
 
 from ablations.config.identity import format_value, variant_name, varied_keys
+from ablations.config.sources import read_code
 from ablations.metrics import BLEU, Metric
 from ablations.reports import formatting, plots, search, variants
+from ablations.reports.effects import effects
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.findings import findings
 from ablations.reports.results import Results, tabulate
@@ -37,6 +39,7 @@ class Tables(NamedTuple):
     differences: Table
     findings: Table
     pivots: dict[str, Table]
+    effects: dict[str, Table]
     searches: dict[str, Table]
     dev_sets: Table | None = None
 
@@ -82,10 +85,12 @@ def write_tables(
     searched = search.build(study) if searches and split == "dev" else {}
     for stem, table in (main | searched).items():
         save(table, study.results, for_split(stem, split))
-    folder, pivoted = study.results / for_split("pivots", split), pivots(results)
-    written = {path for sweep, table in pivoted.items() for path in save(table, folder, sweep)}
-    _remove({p for suffix in ("csv", "md", "tex") for p in folder.glob(f"*.{suffix}")} - written)
-    return Tables(results, **main, pivots=pivoted, searches=searched)
+    pivoted, found = pivots(results), effects(results)
+    for kind, tables in (("pivots", pivoted), ("effects", found)):
+        folder = study.results / for_split(kind, split)
+        written = {path for sweep, table in tables.items() for path in save(table, folder, sweep)}
+        _remove({p for end in ("csv", "md", "tex") for p in folder.glob(f"*.{end}")} - written)
+    return Tables(results, **main, pivots=pivoted, effects=found, searches=searched)
 
 
 def write_plots(planned: Sequence[Plot], folder: Path, *, redraw: bool = True) -> Pictures:
@@ -118,6 +123,7 @@ def write_report(
         sections += [
             Section("Findings", [tables.findings]),
             Section("Table 3", [tables.table3, *tables.pivots.values()]),
+            Section("Effects", [*tables.effects.values()]),
             Section("Dev sets", [tables.dev_sets] if tables.dev_sets else []),
             Section("Plots", pictures=pictures),
             Section("Differences", [tables.differences] if results.variants[1:] else []),
@@ -152,6 +158,7 @@ def summary_content(tables: Tables, pictures: Pictures, sweeps: Sequence[str]) -
     results = tables.results
     named = {"table3": tables.table3, "findings": tables.findings, **tables.searches}
     named |= {f"pivots/{sweep}": table for sweep, table in tables.pivots.items()}
+    named |= {f"effects/{sweep}": table for sweep, table in tables.effects.items()}
     configs = [record.config for record in results.records]
     settings = [config.flat() for config in configs]
     return summary.Content(
@@ -161,7 +168,7 @@ def summary_content(tables: Tables, pictures: Pictures, sweeps: Sequence[str]) -
         tables={name: t.frame.to_json(orient="split", index=False) for name, t in named.items()},
         plots={str(png): caption for png, caption in pictures.items()},
         factors={
-            key: all(type(values[key]) in (int, float) for values in settings)
+            key: all(type(values.get(key)) in (int, float) for values in settings)
             for key in varied_keys(results.base.config, configs)
         },
     )
@@ -221,6 +228,7 @@ def _base_settings(results: Results) -> dict[str, str]:
     return {
         section: "  ".join(f"{key}={format_value(value)}" for key, value in values.items())
         for section, values in sections.items()
+        if values
     }
 
 
@@ -244,7 +252,8 @@ def _hash_of_inputs(study: Study) -> str:
     """Hash everything that the report is made from."""
     paths = [*study.results.rglob("[!.]*.json"), *SHARED_TABLE1.glob("*.json")]
     paths = [path for path in paths if study.results / "evaluations" not in path.parents]
-    digest = hashlib.sha256(version("ablations").encode())
+    code = [read_code(name) for name in sorted(study.base().plugins)]
+    digest = hashlib.sha256(f"{version('ablations')}{code or ''}".encode())
     for path in sorted(paths):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

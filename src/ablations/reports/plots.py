@@ -78,6 +78,8 @@ def differences(results: Results) -> Plot | None:
         "Differences from base with 95% intervals, coloured by verdict. The shaded band is the "
         "margin for same."
     )
+    if any(row["against"] != "base" for row in shown):
+        caption += " A row of a design or of a tuned sweep is from its own reference."
     if any(row["paper"] for row in shown):
         caption += " Diamonds are the paper's differences, from one run a row on WMT14."
     caption += _truncation(len(shown), len(compared), "rows") + _marks(shown)
@@ -356,7 +358,7 @@ def scores_by_length(
 
 
 def _label(row: Row, letters: int = 34) -> str:
-    name = "big" if row["sweep"] == "big" and row["paper_bleu"] else row["variant"]
+    name = "big" if row["sweep"] == "big" and row["paper_bleu"] else formatting.name(row)
     return shorten(name.replace("encoder_layer=", ""), letters) + formatting.mark(row)
 
 

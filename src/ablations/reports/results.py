@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ablations.config.identity import format_value
+from ablations.config.identity import format_value, in_order
 from ablations.config.schema import Config
 from ablations.metrics import BLEU, METRICS, TER, Metric, is_blank
 from ablations.reports.formatting import Row, decimals_for, rows_of
@@ -38,7 +38,7 @@ _COLUMNS = """
     ppl_to_settle device_seconds tokens_per_s peak_memory_mb best_step overfitted
     blank_share delta_bleu_no_blanks
 """
-_TEXT_COLUMNS = "group variant positions sweep study data note"
+_TEXT_COLUMNS = "group variant positions sweep study data note label against"
 _INTEGER_COLUMNS = "layers d_model d_ff heads d_k d_v window steps seeds params best_step"
 _BLANK_SHARE_TO_WARN_OF = 0.01
 SHARED_SEEDS_ONLY = "the difference is over the seeds that both sides have"
@@ -59,6 +59,7 @@ def is_free_name(name: str) -> bool:
     """Return whether a user's metric can have this name without taking another's column."""
     taken = {column for each in (*METRICS.values(), TER) for column in columns_of(each).values()}
     taken |= {*_COLUMNS.split(), "score", "paper", "decimals", "a", "b", "notes", "sentences"}
+    taken |= {"label", "against"}
     return taken.isdisjoint(columns_of(replace(TER, name=name)).values())
 
 
@@ -117,10 +118,15 @@ class Results:
         """Return each sweep's rows, without base. Rows of no sweep are under the empty name."""
         return _rows_by_sweep(self.variants)
 
+    def base_and_others(self, rows: Sequence[int]) -> tuple[int, list[int]]:
+        """Return a sweep's base, to which `tune` may have given a row, and its other rows."""
+        base = next((row for row in rows if self.variants[row].is_tuned_base), 0)
+        return base, [row for row in rows if row != base]
+
     def varied_keys(self, rows: Iterable[int] | None = None) -> list[str]:
         """Return the keys that these rows, or any, change. Keys that only follow are left out."""
         variants = self.variants if rows is None else [self.variants[row] for row in rows]
-        return _varied_keys(self.base, variants)
+        return _varied_keys(variants)
 
     def data_warnings(self) -> list[str]:
         if self.base.synthetic:
@@ -141,7 +147,7 @@ def tabulate(study: Study, split: str = "dev", metric: Metric = BLEU) -> Results
     metrics, sets = shared_metrics(variants, metric), _dev_sets(base, split)
 
     frame = pd.DataFrame(
-        _summary(variant, variants[0]) | _scores_by_set(variant, metrics, sets)
+        _summary(variant, variants[variant.against]) | _scores_by_set(variant, metrics, sets)
         for variant in variants
     )
     frame = frame.assign(
@@ -161,9 +167,9 @@ def tabulate(study: Study, split: str = "dev", metric: Metric = BLEU) -> Results
                 notes[row] = ", ".join([*pd.Series(notes[row]).dropna(), SHARED_SEEDS_ONLY])
     frame = frame.assign(note=notes).reindex(columns=list(types)).astype(types).infer_objects()
 
-    keys = [key for key in _varied_keys(base, variants) if key not in _SETTINGS.values()]
+    keys = [key for key in _varied_keys(variants) if key not in _SETTINGS.values()]
     for place, key in enumerate(keys, len(_COLUMNS.split())):
-        values = [variant.config.flat()[key] for variant in variants]
+        values = [variant.config.flat().get(key) for variant in variants]
         frame.insert(place, key, _setting_column(values))
     return Results(study, base, split, metrics, records, stale, variants, frame)
 
@@ -176,53 +182,65 @@ def shared_metrics(variants: Sequence[Variant], first: Metric) -> list[Metric]:
 
 
 def judge_study(variants: Sequence[Variant], metric: Metric) -> dict[int, verdicts.Judgement]:
-    """Judge the rows against base, which comes first. False alarms are limited for each sweep."""
+    """Judge each row against its reference. False alarms are limited for each sweep."""
     return judge(variants, {row: each.sweep for row, each in enumerate(variants) if row}, metric)
 
 
 def judge(
     variants: Sequence[Variant], families: Mapping[int, Hashable], metric: Metric
 ) -> dict[int, verdicts.Judgement]:
-    """Judge against the first variant those rows of `families` that can be compared with it."""
+    """Judge those rows of `families` that can be compared with the first variant, which is base."""
     base = variants[0]
     if not base.runs:
         return {}
-
-    def sample(variant: Variant) -> Sample:
-        seeds = [run.config.seed for run in variant.runs]
-        return Sample(seeds, *metric.linearise(variant.sentences), variant.has_diverged())
-
-    def row(variant: Variant, family: Hashable) -> verdicts.Row:
-        has_other_unit = metric.teacher_forced and not variant.has_same_pieces(base)
-        if has_other_unit or not variant.can_be_compared(base):
-            return verdicts.Row(None, family)
-        # Seeds that were added by hand to a settled row make one more look.
-        looks = {*variant.looks, max(len(variant.runs), verdicts.MIN_SEEDS)}
-        return verdicts.Row(sample(variant), family, sorted(looks))
-
-    margin = metric.margin
-    if margin and metric.margin_is_relative:
-        margin *= base.scores[metric.name].mean()
-    rows = {index: row(variants[index], family) for index, family in families.items()}
+    rows = {
+        row: row_to_judge(variants[row], base, metric)._replace(family=family)
+        for row, family in families.items()
+    }
+    margin, higher_is_better = margin_of(metric, base), metric.higher_is_better
     return verdicts.judge(
-        sample(base), rows, margin=margin, higher_is_better=metric.higher_is_better
+        _sample(base, metric), rows, margin=margin, higher_is_better=higher_is_better
     )
+
+
+def row_to_judge(variant: Variant, base: Variant, metric: Metric) -> verdicts.Row:
+    against = variant.against or None
+    has_other_unit = metric.teacher_forced and not variant.has_same_pieces(base)
+    if has_other_unit or not variant.can_be_compared(base):
+        return verdicts.Row(None, against=against)
+    # Seeds that were added by hand to a settled row make one more look.
+    looks = {*variant.looks, max(len(variant.runs), verdicts.MIN_SEEDS)}
+    return verdicts.Row(_sample(variant, metric), looks=sorted(looks), against=against)
+
+
+def margin_of(metric: Metric, base: Variant) -> float | None:
+    if metric.margin and metric.margin_is_relative:
+        return metric.margin * base.scores[metric.name].mean()
+    return metric.margin
+
+
+def _sample(variant: Variant, metric: Metric) -> Sample:
+    seeds = [run.config.seed for run in variant.runs]
+    return Sample(seeds, *metric.linearise(variant.sentences), variant.has_diverged())
 
 
 def look(
     study: Study, sweeps: Collection[str], metric: Metric, rules: Mapping[Config, Rule]
-) -> dict[Config, verdicts.Judgement]:
+) -> tuple[dict[Config, verdicts.Judgement], dict[Config, Config]]:
     """Judge the sweeps' variants as their table would under these rules of `--settle`.
 
-    A variant that two of the sweeps list is unclear if it is so in either.
+    Also return what each is judged against. A variant that two of the sweeps list is unclear if it
+    is so in either.
     """
     variants = [
         replace(each, looks=rules[each.config].looks) if each.config in rules else each
         for each in with_scores(study, gather(study), "dev", metric)
     ]
     judged = judge_study(variants, metric)
-    rows = sorted(judged, key=lambda row: judged[row].verdict == "unclear")
-    return {variants[row].config: judged[row] for row in rows if variants[row].sweep in sweeps}
+    rows = [row for row in judged if variants[row].sweep in sweeps]
+    rows.sort(key=lambda row: judged[row].verdict == "unclear")
+    references = {variants[row].config: variants[variants[row].against].config for row in rows}
+    return {variants[row].config: judged[row] for row in rows}, references
 
 
 def to_frame(
@@ -254,21 +272,23 @@ def blank_warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def _summary(variant: Variant, base: Variant) -> Row:
-    """Return a variant's row of the frame, but for its verdicts."""
+    """Return a variant's row of the frame, but for its verdicts. `base` is its reference."""
     settings, runs = variant.config.flat(), variant.runs
     notes = variant.caveats(base)
     if variant is not base and len(runs) >= verdicts.MIN_SEEDS:  # its verdict rests on base's seeds
-        notes += [f"{missing} in base" for missing in base.missing_seeds()]
+        notes += [f"{missing} in {base.label}" for missing in base.missing_seeds()]
     row: Row = {
         "group": variant.group,
         "sweep": variant.sweep or None,
         "variant": variant.name,
+        "label": variant.label,
+        "against": None if variant is base else base.label,
         "data": variant.config.data.label(),
         "seeds": len(runs),
         "note": ", ".join(notes) or None,
         **{name: settings[key] for name, key in _SETTINGS.items()},
     }
-    if paper := paper_row(base.config, variant.config):
+    if not (variant.against or variant.tuned) and (paper := paper_row(base.config, variant.config)):
         row |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
     if not runs:
         return row
@@ -325,9 +345,8 @@ def _rows_by_sweep(variants: Sequence[Variant]) -> dict[str, list[int]]:
     return dict(rows)
 
 
-def _varied_keys(base: Base, variants: Sequence[Variant]) -> list[str]:
-    changed = {key for variant in variants for key in variant.changes}
-    return [key for key in base.config.flat() if key in changed]
+def _varied_keys(variants: Sequence[Variant]) -> list[str]:
+    return in_order({key for variant in variants for key in (*variant.changes, *variant.tuned)})
 
 
 def _setting_column(values: list[Any]) -> Any:

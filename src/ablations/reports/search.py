@@ -8,11 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from ablations.config.identity import format_value, variant_of
+from ablations.config.identity import TUNING_SEED, format_value, variant_of
 from ablations.metrics import METRICS
 from ablations.reports.formatting import Row, fill
 from ablations.reports.writers import Table
 from ablations.store.records import Failure, Record, Search, Study
+from ablations.store.staleness import current
 from ablations.store.trials import TrialResult, distributions, score_of, trial_result, trials_of
 
 SHOWN = 10
@@ -24,12 +25,13 @@ def build(study: Study) -> dict[str, Table]:
     if not (searches := study.searches()):
         return {}
     base, tables = study.base(), {}
-    everything: dict[str, Record | Failure] = {**study.failures(), **study.records()}
-    outcomes = {i: o for i, o in everything.items() if base.counts(o)}
+    everything: list[Record | Failure] = [*study.failures().values(), *study.records().values()]
+    outcomes = {outcome.id: outcome for outcome in current(study, everything)}
     base_runs = [
         record
         for record in outcomes.values()
         if isinstance(record, Record) and variant_of(record.config) == variant_of(base.config)
+        if record.config.seed != TUNING_SEED
     ]
     for search in searches:
         found = [trial_result(search, trial, outcomes.get) for trial in trials_of(study, search)]

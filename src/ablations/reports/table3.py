@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pandas as pd
 
-from ablations.config.identity import differences
+from ablations.config.identity import differences, short_key
 from ablations.metrics import BLEU, PERPLEXITY, Metric
 from ablations.reports import formatting, paper
 from ablations.reports.factors import Crossing, crossing
@@ -32,12 +32,12 @@ _REMARK_WIDTH = 20  # that of an interval
 
 def table3(results: Results) -> Table:
     rows, settings, scores = results.rows(), _settings(results), _scores(results)
-    groups = [formatting.group(row) for row in rows]
+    groups, labels = [formatting.group(row) for row in rows], _labels(results)
     table = Table(
         f'Table 3 of the study "{results.study.name}", on {results.set_description}',
         results.frame,
-        _cells({"group": groups} | settings | scores),
-        text_columns=("group", "variant", _OTHER, "verdict"),
+        _cells({"group": groups} | labels | settings | scores),
+        text_columns=("group", "variant", *labels, _OTHER, "verdict"),
         groups=groups,
         warnings=[*results.warnings(rows), *_footnotes(results)],
         notes=_notes(results),
@@ -45,9 +45,9 @@ def table3(results: Results) -> Table:
     varied = {name: column for name, column in settings.items() if any(column[1:])}
     first_of_group = ["" if group == above else group for above, group in pairwise(["", *groups])]
     short = _for_terminal(table, {"group": first_of_group} | varied | scores)
-    if len(split_columns(short, TERMINAL_WIDTH)) > 1:
+    if labels or len(split_columns(short, TERMINAL_WIDTH)) > 1:
         # A name says what the settings would, and the verdict must be in the first grid.
-        names = {"variant": [row["variant"] for row in rows]}
+        names = {"variant": [formatting.name(row) for row in rows]} | _tuned(results)
         costs = {name: scores.pop(name) for name in ("params", "cost")}
         short = _for_terminal(table, names | scores | costs)
     return replace(table, for_terminal=short)
@@ -60,7 +60,7 @@ def differences_table(results: Results) -> Table:
     # Scripts rely on the order up to the note.
     csv_columns = ["group", "variant", "seeds", *(columns_of(BLEU)[name] for name in tested)]
     csv_columns += [columns_of(PERPLEXITY)[name] for name in ("score", "score_sd", *tested)]
-    csv_columns += ["data", "note"]
+    csv_columns += ["data", "note", "label", "against"]
     for metric in results.in_column_order():
         further = (
             ["remark"]
@@ -72,7 +72,7 @@ def differences_table(results: Results) -> Table:
     for metric in others:
         other_tests[metric.label] = [formatting.score(row) for row in results.rows(metric)]
         other_tests |= _tests(results, metric, prefix=f"{metric.label} ")
-    names = {"variant": [row["variant"] + formatting.mark(row) for row in rows]}
+    names = {"variant": [formatting.name(row) + formatting.mark(row) for row in rows]}
     groups = [formatting.group(row) for row in rows]
     cells = _cells({"group": groups} | names | first_tests | other_tests)
     method = (
@@ -104,7 +104,7 @@ def dev_sets_table(results: Results) -> Table | None:
         return None
     rows, metric = results.rows(), results.metric
     columns = {name: f"{metric.name}_{name}" for name in results.dev_sets} | {"all": metric.name}
-    cells = {"variant": [row["variant"] + formatting.mark(row) for row in rows]}
+    cells = {"variant": [row["label"] + formatting.mark(row) for row in rows]}
     cells |= {name: [formatting.value(row, c) for row in rows] for name, c in columns.items()}
     return Table(
         f'{metric.label} on each dev set in "{results.study.name}": {results.data}',
@@ -149,6 +149,28 @@ def _for_terminal(table: Table, columns: Columns) -> Table:
         lines += [line, *below.values()]
     cells = _cells({name: [line.get(name, "") for line in lines] for name in columns})
     return replace(table, cells=cells, groups=())
+
+
+def _labels(results: Results) -> Columns:
+    """Return the names that sweeps gave their rows, and each one's reference if it is not base."""
+    variants = results.variants
+    columns = {
+        "label": [each.own_label or "" for each in variants],
+        "against": [variants[each.against].label if each.against else "" for each in variants],
+    }
+    return {name: column for name, column in columns.items() if any(column)} | _tuned(results)
+
+
+def _tuned(results: Results) -> Columns:
+    """Return the value of each tuned key, in base and in the rows that it was tuned for."""
+    variants = results.variants
+    return {
+        short_key(key): [
+            formatting.setting(each.config.flat().get(key)) if key in each.tuned or not row else ""
+            for row, each in enumerate(variants)
+        ]
+        for key in dict.fromkeys(key for each in variants for key in each.tuned)
+    }
 
 
 def _settings(results: Results) -> Columns:
@@ -198,9 +220,9 @@ def _tests(results: Results, metric: Metric, prefix: str = "") -> Columns:
 
 def _footnotes(results: Results) -> list[str]:
     """Explain the marked rows, naming together those that have the same note."""
-    marked = results.frame.dropna(subset="note").drop_duplicates(["variant", "note"])
+    marked = results.frame.dropna(subset="note").drop_duplicates(["label", "note"])
     by_note = defaultdict(list)
-    for variant, note in zip(marked["variant"], marked["note"], strict=True):
+    for variant, note in zip(marked["label"], marked["note"], strict=True):
         by_note[note].append(variant)
     footnotes = []
     for note, variants in by_note.items():
@@ -228,11 +250,12 @@ def _power(results: Results, rows: Sequence[Row] | None = None) -> list[str]:
 
 def _notes(results: Results) -> list[str]:
     rows, metric, base = results.rows(), results.metric, results.variants[0].config.flat()
-    shown = {key: base[key] for key in (*_PAPERS_SETTINGS, *results.varied_keys())}
+    shown = {key: base[key] for key in (*_PAPERS_SETTINGS, *results.varied_keys()) if key in base}
+    others = ", or from the row that it is against" * any(v.against for v in results.variants)
     method = (
-        f"Ours: mean ± standard deviation over n seeds. Δ{metric.label} is from base, with a 95% "
-        f"interval for seed noise and the choice of sentences. {formatting.same(metric)} A verdict "
-        f"needs {MIN_SEEDS} seeds. Cost: a run's training time × its devices."
+        f"Ours: mean ± standard deviation over n seeds. Δ{metric.label} is from base{others}, with "
+        f"a 95% interval for seed noise and the choice of sentences. {formatting.same(metric)} "
+        f"A verdict needs {MIN_SEEDS} seeds. Cost: a run's training time × its devices."
     )
     if facts := mixed_provenance(*results.variants):
         method += f" Runs differ in {' and '.join(facts)}, so their costs are not alike."
@@ -257,14 +280,14 @@ def _notes(results: Results) -> list[str]:
     notes += [f"sacreBLEU {signature}" for signature in sorted(signatures)]
     if results.stale:
         notes.append(
-            f"Left out as stale (other recipe version or data): {results.stale} record(s)."
+            f"Left out as stale (other recipe version, data or code): {results.stale} record(s)."
         )
     return notes
 
 
 def _pivot(results: Results, sweep: str, grid: Crossing) -> Table:
     def cell(row: Row) -> str:
-        verdict = "base" if row["sweep"] is None else row["verdict"]
+        verdict = "base" if row["label"] in ("base", "tuned base") else row["verdict"]
         return " ".join(filter(None, [formatting.score(row), verdict, formatting.mark(row)]))
 
     def notes_of(points: Sequence[Row | None]) -> str:

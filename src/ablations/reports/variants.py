@@ -10,15 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ablations.config.changes import apply_changes, parse_overrides, read_changes
-from ablations.config.identity import variant_changes, variant_name, variant_of
+from ablations.config.identity import (
+    TUNING_SEED,
+    short_key,
+    variant_changes,
+    variant_name,
+    variant_of,
+)
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import SWEEPS
 from ablations.errors import UserError, suggest
 from ablations.metrics import BLEU, Metric, Scores, reference_lengths
 from ablations.reports.rescoring import Rescorer
 from ablations.store.evaluations import SPLITS, Evaluations
-from ablations.store.records import Base, Failure, Outcome, Record, Study
+from ablations.store.records import Base, Failure, Grid, GridRow, Outcome, Record, Study
 from ablations.store.settling import read_rules
+from ablations.store.staleness import current
 
 # A variant is overfitted if it was best within this share of its steps, and ended this much worse.
 OVERFIT_STEPS, OVERFIT_RISE = 0.8, 0.01
@@ -41,11 +48,24 @@ class Variant:
     failures: Sequence[Failure] = ()
     planned_seeds: frozenset[int] = frozenset()
     looks: Sequence[int] = ()  # the numbers of seeds at which `--settle` may have stopped it
+    # The rest of what its sweep says of it.
+    own_label: str | None = None
+    against: int = 0  # the row that it is judged against
+    design: str | None = None
+    factors: Sequence[str] = ()  # the names of its design's changes that it has
+    is_tuned_base: bool = False
+    matched: Sequence[str] = ()  # the keys that its sweep's `match` may have moved
+    tuned: Sequence[str] = ()
+    at_edge: Sequence[str] = ()  # the tuned keys that are at the edge of their range
     # `with_scores` fills in the rest, for one set of sentences.
     runs: Sequence[Record] = ()  # the records that were scored on it
     scores: Mapping[str, np.ndarray] = field(default_factory=dict)  # (seeds,) for each metric
     sentences: Mapping[str, np.ndarray] = field(default_factory=dict)  # (seeds, sentences, ...)
     signatures: frozenset[str] = frozenset()
+
+    @property
+    def label(self) -> str:
+        return self.own_label or self.name
 
     def curves(self) -> tuple[list[int], np.ndarray]:
         """Return the steps at which every seed has a dev perplexity, and those (seeds, steps)."""
@@ -100,7 +120,7 @@ class Variant:
                 notes.append("perplexity is over other pieces")
         if self.is_overfitted():
             notes.append("overfitted")
-        return notes
+        return notes + [f"{short_key(key)} is at the edge of its range" for key in self.at_edge]
 
 
 def mixed_provenance(*variants: Variant) -> list[str]:
@@ -111,10 +131,13 @@ def mixed_provenance(*variants: Variant) -> list[str]:
 
 
 def read_records(study: Study) -> tuple[list[Record], int]:
-    """Return the study's current records by seed, and the number of stale ones left out."""
-    records = study.records().values()
-    current = sorted(filter(study.base().counts, records), key=lambda record: record.config.seed)
-    return current, len(records) - len(current)
+    """Return the study's current records by seed, and the number of stale ones left out.
+
+    The runs that `tune` chose among are neither: the chosen ones would flatter their rows.
+    """
+    records = [r for r in study.records().values() if r.config.seed != TUNING_SEED]
+    counted = sorted(current(study, records), key=lambda record: (record.config.seed, record.id))
+    return counted, len(records) - len(counted)
 
 
 def gather(study: Study, records: Sequence[Record] | None = None) -> list[Variant]:
@@ -126,22 +149,20 @@ def gather(study: Study, records: Sequence[Record] | None = None) -> list[Varian
     records = read_records(study)[0] if records is None else records
     base_config = variant_of(base.config)
 
-    rows = [("base", "", base_config)]
+    rows = [_variant(base, base_config, (), group="base")]
     planned: dict[Config, set[int]] = defaultdict(set)
     last = len(_SWEEP_ORDER)
     for grid in sorted(study.grids(), key=lambda g: (_SWEEP_ORDER.get(g.name, last), g.name)):
         source = str(study.results / "sweeps" / f"{grid.name}.json")
-        for changes in grid.variants:
-            config = variant_of(apply_changes(base.config, read_changes(changes, source)))
-            planned[config].update(grid.seeds)
-            if config != base_config:
-                rows.append((grid.group, grid.name, config))
+        _add_rows(rows, base, grid, source)
+        for row in (rows[0], *(row for row in rows if row.sweep == grid.name)):
+            planned[row.config].update(grid.seeds)
     listed, rules = {base_config, *planned}, read_rules(study)
     for config, rule in rules.items():
         planned[config].update(range(1, rule.seeds + 1))
 
-    finished = {record.id for record in records}
-    failures = [f for f in study.failures().values() if base.counts(f) and f.id not in finished]
+    failed = [f for f in study.failures().values() if f.config.seed != TUNING_SEED]
+    failures = [each for each in current(study, [*records, *failed]) if isinstance(each, Failure)]
     # A search keeps what did well on the dev set, so its runs are no fair sample of anything.
     searched = {run_id for trial in study.trials() for run_id in trial.runs}
     outcomes: dict[Config, list[Outcome]] = defaultdict(list)
@@ -151,23 +172,46 @@ def gather(study: Study, records: Sequence[Record] | None = None) -> list[Varian
         if is_planned or outcome.id not in searched:
             outcomes[config].append(outcome)
 
-    def row(group: str, sweep: str, config: Config) -> Variant:
-        variant = _variant(base, config, outcomes.get(config, ()))
-        seeds = frozenset(planned.get(config, ()))
-        looks = rules[config].looks if config in rules else ()
-        return replace(variant, group=group, sweep=sweep, planned_seeds=seeds, looks=looks)
+    def with_runs(row: Variant) -> Variant:
+        own = _variant(base, row.config, outcomes.get(row.config, ()))
+        seeds = frozenset(planned.get(row.config, ()))
+        looks = rules[row.config].looks if row.config in rules else ()
+        return replace(
+            row, records=own.records, failures=own.failures, planned_seeds=seeds, looks=looks
+        )
 
-    unlisted = [row("other", "", config) for config in outcomes.keys() - listed]
-    return [row(*each) for each in rows] + sorted(unlisted, key=lambda variant: variant.name)
+    unlisted = [_variant(base, config, (), group="other") for config in outcomes.keys() - listed]
+    return [*map(with_runs, [*rows, *sorted(unlisted, key=lambda variant: variant.name)])]
 
 
-def _variant(base: Base, config: Config, outcomes: Sequence[Outcome]) -> Variant:
+def _add_rows(rows: list[Variant], base: Base, grid: Grid, source: str) -> None:
+    """Add a grid's rows to the table's. One that is base, and is judged against base, has none."""
+    described = [row.changes for row in grid.rows]
+    plain = [GridRow(changes=changes) for changes in grid.variants if changes not in described]
+    places: list[int] = []
+    for row in (*grid.rows, *plain):
+        config = variant_of(apply_changes(base.config, read_changes(row.changes, source)))
+        against = 0 if row.against is None else places[row.against]
+        is_in_design = grid.design and not row.is_tuned_base and row in grid.rows
+        if config == rows[against].config and not is_in_design:
+            places.append(against)
+            rows[against] = replace(rows[against], at_edge=row.at_edge or rows[against].at_edge)
+        else:
+            said = row.model_dump(include={"factors", "is_tuned_base", "at_edge"})
+            said |= grid.model_dump(include={"group", "design", "matched", "tuned"})
+            said |= {"sweep": grid.name, "own_label": row.label, "against": against}
+            places.append(len(rows))
+            rows.append(_variant(base, config, (), **said))
+
+
+def _variant(base: Base, config: Config, outcomes: Sequence[Outcome], **more: Any) -> Variant:
     return Variant(
         variant_name(base.config, config),
         config,
         variant_changes(base.config, config),
         records=[outcome for outcome in outcomes if isinstance(outcome, Record)],
         failures=[outcome for outcome in outcomes if isinstance(outcome, Failure)],
+        **more,
     )
 
 
@@ -321,7 +365,8 @@ class _Finder:
         for record in self._records:
             by_config[variant_of(record.config)].append(record)
         self._variants = {key: _variant(self._base, key, runs) for key, runs in by_config.items()}
-        self._variants |= {row.config: row for row in gather(study, self._records) if row.records}
+        self._rows = [row for row in gather(study, self._records) if row.records]
+        self._variants |= {row.config: row for row in self._rows}
 
     def run(self, name: str) -> Found:
         start = Path(name).name
@@ -343,6 +388,12 @@ class _Finder:
         named = {variant.name: variant for variant in self._variants.values()}
         if name in named:
             return named[name]
+        labelled = {row.config: row for row in self._rows if row.label == name}
+        if len(labelled) > 1:
+            others = " or ".join(f'"{row.name}"' for row in labelled.values())
+            raise UserError(f'several rows have the label "{name}"; say {others}')
+        if labelled:
+            return next(iter(labelled.values()))
         if "=" in name and (variant := self._variants.get(self._config(name))):
             return variant
         in_sweep = [variant for variant in self._variants.values() if variant.sweep == name]
@@ -355,6 +406,7 @@ class _Finder:
         def with_full_key(word: str) -> str:
             key, _, value = word.partition("=")
             keys = [full for full in DEFAULTS if full.endswith(f".{key}")]
+            keys = keys or [f"extra.{key}"] * any(key in c.extra.root for c in self._variants)
             return f"{keys[0]}={value}" if len(keys) == 1 else word
 
         changes = parse_overrides(map(with_full_key, overrides.replace(",", " ").split()))

@@ -4,7 +4,7 @@ An item is one example of the set that the runs were scored on. Shapes: S seeds,
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -110,10 +110,13 @@ class Difference(NamedTuple):
 
 
 @np.errstate(over="ignore", invalid="ignore")  # a score that is not finite gets no interval
-def differences(base: Sample, variants: Sequence[Sample]) -> list[Difference]:
+def differences(
+    base: Sample, variants: Sequence[Sample], wanted: Container[int] | None = None
+) -> list[Difference]:
     """Return each variant's difference from base. Together, they show how noisy a run is.
 
     A twin of base, and a row that is far noisier than the others, is compared with base alone.
+    Only the `wanted` rows, by default all, get their noise.
     """
     samples = [base, *variants]
     if len({np.asarray(sample.influence).shape[1:] for sample in samples}) > 1:
@@ -123,8 +126,40 @@ def differences(base: Sample, variants: Sequence[Sample]) -> list[Difference]:
     if usable:
         study = _Study([base, *(variants[row] for row in usable)])
         for place, row in enumerate(usable, 1):
-            found[row] = study.difference(place)
+            if wanted is None or row in wanted:
+                found[row] = study.difference(place)
     return found
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def contrast(samples: Sequence[Sample], weights: Sequence[float], *, pooled: bool) -> Difference:
+    """Return a sum of the samples' scores, with weights that add up to 0. They have the same seeds.
+
+    Its noise is its own from seed to seed. If `pooled`, that is drawn towards what the rows'
+    variances imply, but never below it.
+    """
+    scales = np.asarray(weights, float)
+    minus, plus = (_weighted_sum(samples, np.maximum(sign * scales, 0)) for sign in (-1, 1))
+    (found,) = differences(minus, [plus])
+    if not (pooled and found.noise) or _first_twins(samples) != list(range(len(samples))):
+        return found
+    pool = variances.pool(np.array([sample.scores for sample in samples]), paired=True)
+    if not pool.members.all():
+        return found
+    own, own_df = found.noise.run_variances.sum(), found.noise.df
+    prior = scales**2 @ pool.variances
+    prior_df = min(variances.MOST_PRIOR_DF, pool.df - own_df)
+    variance = max(prior, (own_df * own + prior_df * prior) / (own_df + prior_df))
+    noise = found.noise._replace(run_variances=np.full(2, variance / 2), df=own_df + prior_df)
+    return Difference(found.delta, noise)
+
+
+def _weighted_sum(samples: Sequence[Sample], weights: np.ndarray) -> Sample:
+    scores = weights @ np.array([sample.scores for sample in samples])
+    if samples[0].influence is None:
+        return Sample(samples[0].seeds, scores)
+    influence = np.tensordot(weights, np.array([sample.influence for sample in samples]), 1)
+    return Sample(samples[0].seeds, scores, influence)
 
 
 class _Study:

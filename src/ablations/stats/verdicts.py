@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_UP, Context
@@ -12,7 +13,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from ablations.stats.corrections import dunnett, effective_looks, row_level
-from ablations.stats.intervals import ALPHA, Difference, Noise, Sample, differences
+from ablations.stats.intervals import ALPHA, Difference, Noise, Sample, contrast, differences
 
 MIN_SEEDS = 3
 POWER = 0.8  # the chance of a verdict that "likely" stands for
@@ -37,6 +38,22 @@ class Row(NamedTuple):
     sample: Sample | None
     family: Hashable = None  # false alarms are limited within each family
     looks: Sequence[int] = ()  # the numbers of seeds at which it may stop, if it is being settled
+    against: Hashable = None  # the key of the row that it is judged against, if that is not base
+
+
+class Contrast(NamedTuple):
+    """A sum of rows' scores, with weights that add up to 0."""
+
+    weights: Mapping[Any, float]
+    # Rows that share a setting may share their luck, so the rows' variances can understate an
+    # effect's. They are a safe guide only to the interaction of a whole 2×2 square.
+    is_a_square: bool = False
+
+
+class _Comparison(NamedTuple):
+    difference: Difference
+    seeds: int
+    diverged: tuple[bool, bool]
 
 
 @dataclass(frozen=True)
@@ -186,32 +203,82 @@ def judge(
     A row without a p-value counts as p = 1, so an unfinished family is judged no more leniently
     than the finished one will be.
     """
-    samples = {key: row.sample for key, row in rows.items() if row.sample is not None}
-    found = dict(zip(samples, differences(base, list(samples.values())), strict=True))
+    samples: dict[Any, Sample] = {None: base}
+    samples |= {key: row.sample for key, row in rows.items() if row.sample is not None}
+    compared = {}
+    for against in {row.against for row in rows.values()} & {*samples}:
+        reference, keys = samples[against], [key for key in samples if key != against]
+        wanted = {n for n, key in enumerate(keys) if key in rows and rows[key].against == against}
+        found = differences(reference, [samples[key] for key in keys], wanted)
+        for key, difference in ((keys[n], found[n]) for n in wanted):
+            seeds = _seeds_compared(reference, samples[key], difference)
+            diverged = reference.diverged, samples[key].diverged
+            compared[key] = _Comparison(difference, seeds, diverged)
+    return _correct(rows, compared, margin, higher_is_better)
+
+
+def judge_contrasts(
+    rows: Mapping[Key, Row],
+    contrasts: Sequence[Contrast],
+    *,
+    margin: float | None,
+    higher_is_better: bool,
+) -> dict[int, Judgement]:
+    """Judge weighted sums of rows as one family, each over the seeds that all its rows have."""
+    family, compared = {}, {}
+    for index, (weights, is_a_square) in enumerate(contrasts):
+        looks = {look for key in weights for look in rows[key].looks}
+        family[index] = Row(
+            None, looks=sorted(looks) if any(rows[k].looks[1:] for k in weights) else ()
+        )
+        samples = [sample for key in weights if (sample := rows[key].sample)]
+        if len(samples) < len(weights):
+            continue
+        if seeds := [seed for seed in samples[0].seeds if all(seed in s.seeds for s in samples)]:
+            shared = [sample.only(seeds) for sample in samples]
+            found = contrast(shared, [*weights.values()], pooled=is_a_square)
+            sides = {w > 0 for w, s in zip(weights.values(), samples, strict=True) if s.diverged}
+            compared[index] = _Comparison(found, len(seeds), (False in sides, True in sides))
+    return _correct(family, compared, margin, higher_is_better)
+
+
+def _correct(
+    rows: Mapping[Key, Row],
+    compared: Mapping[Key, _Comparison],
+    margin: float | None,
+    higher_is_better: bool,
+) -> dict[Key, Judgement]:
+    """Allow for each family's many rows and looks."""
     judged = {}
     for family in dict.fromkeys(row.family for row in rows.values()):
         keys = [key for key, row in rows.items() if row.family == family]
+        found = {
+            key: _with_looks(compared[key].difference, rows[key].looks, len(keys))
+            for key in keys
+            if key in compared
+        }
+        # Rows of any other reference count as independent, which only makes the test stricter.
+        ((shared, _),) = Counter(rows[key].against for key in keys).most_common(1)
         p_values, shares = dict.fromkeys(keys, 1.0), dict.fromkeys(keys, 0.0)
-        for key in (key for key in keys if key in found):
-            found[key] = _with_looks(found[key], rows[key].looks, len(keys))
-            if noise := found[key].noise:
-                p_values[key], shares[key] = noise.p_value(found[key].delta), found[key].base_share
+        for key, (delta, noise, share, _) in found.items():
+            if noise:
+                p_values[key] = noise.p_value(delta)
+                shares[key] = share if rows[key].against == shared else 0.0
         adjusted = dict(zip(keys, dunnett([*p_values.values()], [*shares.values()]), strict=True))
         family_level = row_level(ALPHA, [*shares.values()])
         level = row_level(ALPHA, [shares[key] for key in keys if adjusted[key] >= ALPHA])
-        for key in (key for key in keys if key in found):
-            is_tested, sample = found[key].noise is not None, samples[key]
+        for key, difference in found.items():
             judged[key] = Judgement(
-                difference=found[key],
-                p=p_values[key] if is_tested else None,
-                p_adj=float(adjusted[key]) if is_tested else None,
-                seeds=_seeds_compared(base, sample, found[key]),
+                difference=difference,
+                p=p_values[key] if difference.noise else None,
+                p_adj=float(adjusted[key]) if difference.noise else None,
+                seeds=compared[key].seeds,
                 family_size=len(keys),
                 family_level=family_level,
                 level=level,
                 margin=margin,
                 higher_is_better=higher_is_better,
-                diverged=(base.diverged, sample.diverged),
+                diverged=compared[key].diverged,
             )
     return judged
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Collection
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rich.console import Console
 
@@ -18,7 +18,7 @@ from ablations.store import sharing
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record
 from ablations.store.trials import score_of
-from ablations.sweeps.planning import Plan
+from ablations.sweeps.planning import Plan, plan_sweeps
 from ablations.sweeps.progress import SweepProgress
 from ablations.sweeps.requests import preflight
 from ablations.sweeps.search import OPEN_AT_ONCE, SearchDriver
@@ -29,6 +29,19 @@ _MOST_HELD_UP = 16
 """No points are drawn while more runs than this wait for weights that others are training."""
 
 log = logging.getLogger(__name__)
+
+
+def tune(plan: Plan, console: Console, options: Options) -> Plan:
+    """Train the runs that `tune` chooses among, and plan anew with the best of them.
+
+    If one crashes or is left with Slurm, the new plan still awaits its tuning.
+    """
+    if not plan.tuning:
+        return plan
+    preflight(plan, retry=options.retry)
+    tuning = Plan(plan.study, plan.base, plan.tuning)
+    run_sweep(tuning, console, replace(options, sampler=None, pruner=None))
+    return plan_sweeps(plan.study, plan.base, plan.sweeps.values(), plan.seeds)
 
 
 def run_sweep(

@@ -69,7 +69,7 @@ def _left(plan: Plan, options: Options) -> list[tuple[Config, float]]:
     for search in plan.searches:
         sweep, drawn = plan.sweeps[search.name], len(trials_of(plan.study, search))
         points = len(sweep.draws) if sweep.method == "grid" else search.run_cap or 0
-        likely = examples(sweep, plan.base.config)
+        likely = examples(sweep, plan.base.written)
         runs = range(max(0, points - drawn) * max(1, len(search.seeds)))
         left += [(likely[-1 - index % len(likely)], 1.0) for index in runs]
     return left

@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,15 +16,32 @@ from ablations.config.changes import Change
 from ablations.config.identity import digest
 from ablations.config.schema import SECTIONS
 from ablations.config.yaml_files import GROUPS, SWEEPS, find_yaml, place_of, read_mapping
-from ablations.errors import UserError, suggest
+from ablations.errors import UserError, closest, suggest
 from ablations.store.files import is_plain_name
+from ablations.sweeps import designs
 from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
 
 MAX_POINTS = 10_000
 
 _BUNDLES = {"table3": [*GROUPS], "all": [*SWEEPS]}
 _METHODS = ("grid", "random", "bayes")
-_READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap")
+_READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap", *designs.KEYS)
+# Whoever writes one of these asks another question than the sweep would answer without it.
+_WAYS_OUT = {
+    **dict.fromkeys(
+        ("baseline", "base", "control", "config", "extends", "fixed", "overrides"),
+        "choose the base with --config or with key=value arguments",
+    ),
+    **dict.fromkeys(
+        ("against", "reference", "compare", "ablate"),
+        'a "design" says what each row is judged against',
+    ),
+    **dict.fromkeys(
+        ("include", "exclude", "conditions", "constraints"),
+        'list the rows that you want under "changes", or as the values of one parameter',
+    ),
+    "seeds": "use --seeds N",
+}
 _ONLY_FOR_WANDB = (
     *("program", "command", "name", "description", "project", "entity", "metrics"),
     *("controller", "job", "image_uri", "scheduler", "apiVersion", "kind"),
@@ -81,6 +97,7 @@ class Sweep:
     goal: Goal
     hyperband: Hyperband | None
     run_cap: int | None
+    design: designs.Design
 
     @property
     def is_search(self) -> bool:
@@ -146,7 +163,8 @@ def _parse_mapping(given: Mapping[str, Any]) -> Sweep:
         )
 
     content = to_jsonable_python(given, fallback=plain)
-    name = content.get("name") or f"sweep-{digest([content.get('parameters')], 6)}"
+    asked = [content[key] for key in designs.KEYS if key in content]
+    name = content.get("name") or f"sweep-{digest([content.get('parameters'), *asked], 6)}"
     if not isinstance(name, str) or not is_plain_name(name) or len(name.encode()) > 100:
         raise UserError(f'"{name}" cannot name a sweep; use a file name such as my-sweep')
     return parse_sweep(name, content, f'the sweep "{name}"')
@@ -154,11 +172,13 @@ def _parse_mapping(given: Mapping[str, Any]) -> Sweep:
 
 def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
     _check_keys(content, source)
-    if (method := content.get("method")) not in _METHODS:
+    design = designs.read_design(content, source)
+    if (method := content.get("method", "grid" if design.kind else None)) not in _METHODS:
         place, advice = place_of(source, content, "method"), suggest(str(method), _METHODS)
         problem = 'the sweep has no "method"' if method is None else f'unknown method "{method}"'
         raise UserError(f"{place}: {problem}; {advice}")
-    parameters = list(read_parameters(content, source, grid=method == "grid"))
+    _check_design(design, content, source)
+    parameters = [] if design.kind else [*read_parameters(content, source, grid=method == "grid")]
     cap = content.get("run_cap")
     if cap is not None and not (is_number(cap) and cap >= 1 and cap % 1 == 0):
         place = place_of(source, content, "run_cap")
@@ -167,14 +187,14 @@ def parse_sweep(name: str, content: Mapping[Any, Any], source: str) -> Sweep:
         raise UserError(f"{source}: {size:,} points are over the limit of {MAX_POINTS:,}; split it")
     hyperband = _read_hyperband(content, source) if content.get("early_terminate") else None
     metric, goal = content.get("metric"), DEFAULT_GOAL
-    if hyperband or method == "bayes" or (method == "random" and metric):
+    if hyperband or method == "bayes" or ((method == "random" or design.tune) and metric):
         goal = _read_goal(content, source)
     elif isinstance(metric, Mapping) and "target" in metric:
         try:
             goal = _read_goal(content, source)
         except UserError as error:  # a grid can do without its metric
             log.warning("%s; the target is ignored", error)
-    return Sweep(name, content, method, parameters, goal, hyperband, cap and int(cap))
+    return Sweep(name, content, method, parameters, goal, hyperband, cap and int(cap), design)
 
 
 def parse_point(text: str) -> list[Change]:
@@ -200,16 +220,34 @@ def _size(parameter: Parameter) -> int:
 
 
 def _check_keys(content: Mapping[Any, Any], source: str) -> None:
-    """W&B lets stray keys pass, so real files have them. Only a likely slip is refused."""
+    """W&B lets stray keys pass, so real files have them. One that may matter is refused."""
     for key in content:
         if key in (*_READ_HERE, *_ONLY_FOR_WANDB):
             continue
         place = place_of(source, content, key)
-        if get_close_matches(str(key), _READ_HERE, cutoff=0.7):
+        if way_out := _WAYS_OUT.get(str(key).lower()):
+            raise UserError(f'{place}: a sweep has no "{key}"; {way_out}')
+        if closest(str(key), _READ_HERE, likeness=0.7):
             raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), _READ_HERE)}')
         if str(key).partition(".")[0] in ("seed", *SECTIONS):
             raise UserError(f'{place}: unknown key "{key}"; indent it under "parameters"')
         log.warning('%s: unknown key "%s" is ignored', place, key)
+
+
+def _check_design(design: designs.Design, content: Mapping[Any, Any], source: str) -> None:
+    """Refuse a key beside which a design, `match` or `tune` would not act as written."""
+    if design.is_plain:
+        return
+    given = next(key for key in designs.KEYS if key in content)
+    clashing = ["early_terminate", *["parameters", "run_cap"] * bool(design.kind)]
+    clashing += ["method"] * (content.get("method", "grid") != "grid")
+    for key in (key for key in clashing if content.get(key)):
+        raise UserError(
+            f'{place_of(source, content, key)}: "{given}" makes a grid of its own that is trained '
+            f'in full, so it does not go with this "{key}"; drop one of the two'
+        )
+    for change in (change for change in design.changes if change.key == "seed"):
+        raise UserError(f"{change.place}: every row gets the same seeds; use --seeds N")
 
 
 def _read_goal(content: Mapping[Any, Any], source: str) -> Goal:

@@ -7,31 +7,25 @@ import json
 import logging
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from ablations.config import identity
-from ablations.config.changes import Change, apply_changes, as_config, read_config
-from ablations.config.paths import READING_KEYS
-from ablations.config.revisions import REVISIONS, Revision, earlier_forms, undo
-from ablations.config.schema import DEFAULTS, Config
-from ablations.config.yaml_files import GROUPS, find_yaml, known_names
-from ablations.data.corpora import fingerprint
-from ablations.data.pinning import pin
+from ablations.config import identity, sources
+from ablations.config.changes import Change, read_changes
+from ablations.config.schema import Config
+from ablations.config.yaml_files import GROUPS
 from ablations.errors import UserError
 from ablations.store import sharing
 from ablations.store.jobs import Job
-from ablations.store.records import Base, Grid, Search, Study, Trial
+from ablations.store.records import Base, Failure, Grid, GridRow, Record, Search, Study, Trial
+from ablations.store.staleness import current_base
+from ablations.store.trials import score_of
+from ablations.sweeps import designs
+from ablations.sweeps.bases import base_of, check_base, refuse_unused_extra, variant
 from ablations.sweeps.files import Sweep
-
-# Scores can be compared only on the same dev set, counted in the same way.
-_SHARED = "corpus train dev dev_sets test source target dev_size tokenizer concat"
-_READING_KEYS = {f"data.{name}" for name in READING_KEYS}
-_CORPUS_KEYS = {f"data.{name}" for name in _SHARED.split()} | _READING_KEYS
-
 
 DEFAULT_SEEDS = 3
 _TRIES, _EXAMPLES = 1000, 32
@@ -49,11 +43,17 @@ class Plan:
     searches: list[Search] = field(default_factory=list)
     """Their runs are not known until they are drawn."""
     sweeps: dict[str, Sweep] = field(default_factory=dict)
+    seeds: int | None = None
+    """This is the number that was asked for, if one was."""
+    tuning: list[Job] = field(default_factory=list)
+    """These are the runs that `tune` chooses among."""
+    awaits_tuning: bool = False
+    """If so, `jobs` has untuned stand-ins for some rows, and must not be trained."""
 
     def save(self) -> None:
         self.study.runs.mkdir(parents=True, exist_ok=True)
         with self.study.lock():
-            check_base(self.study, self.base.config)
+            check_base(self.study, self.base.written)
             self.study.save_base(self.base)
             before = {grid.name: grid.variants for grid in self.study.grids()}
             for grid in self.grids:
@@ -72,56 +72,111 @@ class Plan:
         sharing.take(self.jobs)
 
 
-def plan_sweeps(study: Study, config: Config, sweeps: Iterable[Sweep], seeds: int | None) -> Plan:
-    base, grids, searches, by_name = base_of(config), [], [], {s.name: s for s in sweeps}
+def plan_sweeps(study: Study, base: Base, sweeps: Iterable[Sweep], seeds: int | None) -> Plan:
+    grids, searches, by_name = [], [], {sweep.name: sweep for sweep in sweeps}
     members: dict[Config, list[str]] = {}
+    tuning, awaits_tuning, everything = list[Job](), False, [base.config]
     for sweep in by_name.values():
         own_axis = seed_axis(sweep)
-        if own_axis and seeds is not None:
-            raise UserError(f"{own_axis}: this sweep sets the seeds itself; drop --seeds")
+        if own_axis and (seeds is not None or sweep.design.tune):
+            culprit = '"tune"' if seeds is None else "--seeds"
+            raise UserError(f"{own_axis}: this sweep sets the seeds itself; drop {culprit}")
         rounds = [] if own_axis else [*range(1, (seeds or DEFAULT_SEEDS) + 1)]
         if sweep.is_search:
-            examples(sweep, base.config)  # refuses what cannot be drawn
-            searches.append(search_of(base, sweep, rounds))
-            continue
-        grid, runs = grid_of(base, sweep, rounds)
-        grids.append(grid)
-        for run in runs:
-            members.setdefault(run, []).append(sweep.name)
+            configs = examples(sweep, base.written)  # refuses what cannot be drawn
+            searches.append(search_of(study, base, sweep, rounds))
+        else:
+            rows = rows_of(base, sweep)
+            configs = [row.config for row in rows]
+            if sweep.design.tune:
+                tried, tuned = _tune(study, base, sweep, rows)
+                tuning, awaits_tuning, rows = (
+                    tuning + tried,
+                    awaits_tuning or not tuned,
+                    tuned or rows,
+                )
+                configs += [job.config for job in tried]
+            grid, runs = grid_of(base, sweep, rounds, rows)
+            grids.append(grid)
+            for run in runs:
+                members.setdefault(run, []).append(sweep.name)
+        refuse_unused_extra([*_listed_changes(sweep), *sweep.design.changes], configs)
+        everything += configs
+    refuse_unused_extra(read_changes({"extra": base.extra.root}, "the base"), everything)
     jobs = [job_of(study, base, run, names) for run, names in members.items()]
-    return Plan(study, base, sorted(jobs, key=lambda j: j.config.seed), grids, searches, by_name)
+    jobs, tuning = (
+        sorted(jobs, key=lambda job: job.config.seed),
+        [*{j.id: j for j in tuning}.values()],
+    )
+    return Plan(study, base, jobs, grids, searches, by_name, seeds, tuning, awaits_tuning)
 
 
-def plan_run(study: Study, config: Config, changes: Sequence[Change]) -> Plan:
-    """Plan one run, as a variant in the study."""
-    base = base_of(config)
-    return Plan(study, base, [job_of(study, base, variant(config, changes), [])])
+def _tune(
+    study: Study, base: Base, sweep: Sweep, rows: list[designs.Row]
+) -> tuple[list[Job], list[designs.Row]]:
+    """Return the runs to choose among, and once they have all ended, the rows at their best."""
+    choices = designs.tuning_runs(sweep.design, rows, partial(variant, base.written))
+    runs = dict.fromkeys(run for each in choices if len(each) > 1 for run in each)
+    jobs, scores = [job_of(study, base, run, [sweep.name]) for run in runs], {}
+    for job in jobs:
+        if isinstance(outcome := job.outcome(), Record):
+            score = score_of(outcome, sweep.goal.metric)
+            scores[job.config] = score if sweep.goal.maximize else -score
+        elif not (isinstance(outcome, Failure) and outcome.kind == "diverged"):
+            return jobs, []
+    return jobs, designs.tuned_rows(sweep.design, rows, choices, scores)
+
+
+def plan_run(study: Study, config: Config, changes: Sequence[Change], *, is_point: bool) -> Plan:
+    """Plan one run, as a variant in the study. A sweep's point may have free keys to spare."""
+    base, run = base_of(config), variant(config, changes)
+    if not is_point:
+        refuse_unused_extra(changes, [run])
+    return Plan(study, base, [job_of(study, base, run, [])])
 
 
 def seed_axis(sweep: Sweep) -> str | None:
     """Return where the sweep sets the seed, if it does."""
+    return next((change.place for change in _listed_changes(sweep) if change.key == "seed"), None)
+
+
+def _listed_changes(sweep: Sweep) -> Iterator[Change]:
     for parameter in sweep.parameters:
         listed = [parameter.value(choice) for choice in parameter.axis.get("choices", ())]
-        changes = (change for value in listed or [0] for change in parameter.changes(value))
-        if place := next((change.place for change in changes if change.key == "seed"), None):
-            return place
-    return None
+        yield from (change for value in listed or [0] for change in parameter.changes(value))
 
 
-def grid_of(base: Base, sweep: Sweep, seeds: list[int]) -> tuple[Grid, list[Config]]:
-    """Return the grid and its runs, base's among them. Without `seeds`, each point has its own."""
-    points = [variant(base.config, point) for point in sweep.points]
+def rows_of(base: Base, sweep: Sweep) -> list[designs.Row]:
+    return designs.expand(sweep.design, sweep.points, partial(variant, base.written))
+
+
+def grid_of(
+    base: Base, sweep: Sweep, seeds: list[int], rows: Sequence[designs.Row]
+) -> tuple[Grid, list[Config]]:
+    """Return the grid and its runs, base's among them. Without `seeds`, each row has its own."""
+    design, points = sweep.design, [row.config for row in rows]
     rounds = seeds or sorted({point.seed for point in points})
     runs = [base.config.resolved().with_seed(seed) for seed in rounds]
     runs += [point.with_seed(seed) for point in points for seed in seeds or [point.seed]]
-    variants = dict.fromkeys(map(identity.variant_of, runs))
-    changes = [identity.variant_changes(base.config, each) for each in variants]
-    group = GROUPS.get(sweep.name, sweep.name)
-    grid = Grid(name=sweep.name, group=group, variants=changes, seeds=rounds)
-    return grid, list(dict.fromkeys(runs))
+    changes_to = partial(identity.variant_changes, base.config)
+    grid = Grid(
+        name=sweep.name,
+        group=GROUPS.get(sweep.name, sweep.name),
+        variants=[*map(changes_to, dict.fromkeys(map(identity.variant_of, runs)))],
+        seeds=rounds,
+        design=design.kind,
+        rows=[
+            GridRow(**vars(row) | {"changes": changes_to(row.config)})
+            for row in (rows if design.kind or design.tune else ())
+        ],
+        matched=[design.match.key] if design.match else [],
+        tuned=[*design.tune],
+    )
+    # As it is stored, a free key's tuple is a list.
+    return Grid.model_validate_json(grid.model_dump_json()), list(dict.fromkeys(runs))
 
 
-def search_of(base: Base, sweep: Sweep, seeds: list[int]) -> Search:
+def search_of(study: Study, base: Base, sweep: Sweep, seeds: list[int]) -> Search:
     asked = [
         sweep.method,
         {p.key: p.spec for p in sweep.parameters},
@@ -130,10 +185,16 @@ def search_of(base: Base, sweep: Sweep, seeds: list[int]) -> Search:
         seeds,
     ]
     version = [_plain(asked), identity.run_id(base.config, base.fingerprint)]
+    code: dict[str, str] = {}
+    for config in examples(sweep, base.written):
+        code |= _code_of(study, base, config)
+    for record in study.records().values() if code else ():
+        if record.lacks_code and base.counts(record):  # a search of the first release carries on
+            code.pop(record.config.model.encoder_layer, None)
     return Search(
         name=sweep.name,
         method=sweep.method,
-        version=identity.digest(version, 6),
+        version=identity.digest([*version, code] if code else version, 6),
         metric=sweep.goal.metric,
         maximize=sweep.goal.maximize,
         seeds=seeds,
@@ -161,7 +222,7 @@ def new_trial(
 
 def trial_jobs(plan: Plan, search: Search, point: Mapping[str, Any]) -> list[Job]:
     sweep = plan.sweeps[search.name]
-    config = variant(plan.base.config, sweep.changes(point))
+    config = variant(plan.base.written, sweep.changes(point))
     runs = (config.with_seed(seed) for seed in search.seeds or [config.seed])
     return [job_of(plan.study, plan.base, run, [sweep.name]) for run in runs]
 
@@ -202,142 +263,42 @@ def _draw_uniformly(
 
 
 def job_of(study: Study, base: Base, config: Config, sweeps: Iterable[str]) -> Job:
+    def ids(code: identity.Codes) -> tuple[str, str]:
+        weights = identity.weights_id(base.config, config, base.fingerprint, code)
+        return identity.run_id(config, base.fingerprint, code), weights
+
+    code = _code_of(study, base, config)
+    # The first release left a layer's code out of the id. Its records count while the file matches.
+    if code and any(r and base.counts(r) for r in map(study.record, ids({}))):
+        code = {}
+    run_id, weights_id = ids(code)
     return Job(
         study=study.name,
-        id=identity.run_id(config, base.fingerprint),
-        weights_id=identity.weights_id(base.config, config, base.fingerprint),
+        id=run_id,
+        weights_id=weights_id,
         variant=identity.variant_name(base.config, config),
         sweeps=tuple(sweeps),
         config=config,
         fingerprint=base.fingerprint,
+        code=code,
     )
+
+
+def _code_of(study: Study, base: Base, config: Config) -> dict[str, str]:
+    """Return the code of the config's plug-ins. `base` keeps it, so a plan has one state of it."""
+    for key, name in config.plugins.items():
+        if name in base.plugins:
+            continue
+        try:
+            base.plugins[name] = sources.load_code(name, key)
+        except UserError:
+            if sources.read_code(name):
+                raise
+            # Finished runs need no module, and others are refused before they train.
+            known = current_base(study, study.records().values()).plugins if study.exists() else {}
+            base.plugins.update({name: known[name]} if name in known else {})
+    return base.code_of(config)
 
 
 def _plain(content: Any) -> Any:
     return json.loads(json.dumps(content, default=str))
-
-
-def choose_base(
-    config: str | Path | Config, overrides: Sequence[Change], study: str | None
-) -> tuple[Study, Config]:
-    """Return the study and its base config, with pinned files and still with its own seed."""
-    for change in overrides:
-        if change.key == "seed":
-            raise UserError(f"{change.place}: a sweep's base has no seed; use --seeds N")
-    written = as_config(config)
-    file = None if isinstance(config, Config) else find_yaml(config, "config")
-
-    def resolve(written: Config, undone: Sequence[Revision] = ()) -> tuple[Study, Config]:
-        name = file.stem if file else _name_of(written, undone)
-        asked = apply_changes(written, overrides)
-        base = pinned(asked, overrides)
-        if changed := _changed(written, asked, base):
-            name += f"-{identity.digest(changed, 6)}"
-        return Study(name if study is None else study), base
-
-    chosen, base = resolve(written)
-    if begun := _begun_earlier(written, resolve):
-        if changes := _describe_changes(begun[1], base):
-            log.warning(
-                'the study "%s" keeps the base that it began with (%s); add --study NAME to start '
-                "one on today's config",
-                begun[0].name,
-                changes,
-            )
-        chosen, base = begun
-    check_base(chosen, base)
-    if chosen.exists() and chosen.base().fingerprint != fingerprint(base.data):
-        log.warning('the data of the study "%s" has changed, so its runs are stale', chosen.name)
-    return chosen, base
-
-
-def _begun_earlier(
-    written: Config, resolve: Callable[[Config, Sequence[Revision]], tuple[Study, Config]]
-) -> tuple[Study, Config] | None:
-    """Return the study and base that the same request gave before a shipped config changed."""
-    for count in range(len(REVISIONS)):
-        for earlier in earlier_forms(written, REVISIONS[count:]):
-            study, base = resolve(earlier, REVISIONS[count:])
-            stored = study.base() if study.exists() else None
-            if stored and stored.revisions == count and not _describe_changes(stored.config, base):
-                return study, base
-    return None
-
-
-def pinned(config: Config, changes: Sequence[Change] = ()) -> Config:
-    """Put digests in place of the config's paths. The `changes` to it must have an effect."""
-    data = pin(config.data)
-    for change in changes:
-        if change.key == "data.test" and config.data.test and not data.test:
-            raise UserError(f'{change.place}: there is no test set; name its files in "data.test"')
-        if change.key == "data.vocab_size" and config.data.vocab_size != data.vocab_size:
-            raise UserError(
-                f'{change.place}: the model in "data.subwords" has {data.vocab_size} pieces, which '
-                'decides "data.vocab_size"; set one of the two'
-            )
-    return config.model_copy(update={"data": data})
-
-
-def _changed(old: Config, new: Config, new_pinned: Config) -> dict[str, Any]:
-    """Return what a study's name is made from. Files count by their content, not their paths."""
-    values = new_pinned.flat()
-    return {key: values[key] for key in identity.differences(old, new) if key not in _READING_KEYS}
-
-
-def _name_of(config: Config, undone: Sequence[Revision]) -> str:
-    """Name a config after a file with the same settings, so that both find the same runs."""
-    for name in known_names("config"):
-        with suppress(UserError):
-            if not identity.differences(undo(read_config(name), undone), config):
-                return name
-    return f"custom-{identity.digest(_changed(Config(), config, pinned(config)), 6)}"
-
-
-def check_base(study: Study, base: Config) -> None:
-    """Refuse another base than the stored one."""
-    if study.exists() and (changes := _describe_changes(study.base().config, base)):
-        raise UserError(
-            f'{study.results / "study.json"}: the study "{study.name}" has another base '
-            f"({changes}); undo that, or start a new study with --study NAME"
-        )
-
-
-def _describe_changes(stored: Config, base: Config) -> str:
-    """Say how `base` differs from a study's. Other data files only make the old runs stale."""
-    free = {"data.train", "data.dev"}
-    if stored.data.dev != base.data.dev:
-        free.add("data.dev_size")
-    old = stored.flat()
-    return ", ".join(
-        f"{key} was {identity.format_value(old[key])}, now {identity.format_value(new)}"
-        for key, new in identity.differences(stored, base).items()
-        if key not in free
-    )
-
-
-def base_of(config: Config) -> Base:
-    config = pinned(config)
-    return Base(
-        config=config.with_seed(DEFAULTS["seed"]),
-        fingerprint=fingerprint(config.data),
-        recipe=identity.RECIPE,
-        synthetic=config.data.synthetic,
-        revisions=len(REVISIONS),
-    )
-
-
-def variant(base: Config, changes: Sequence[Change]) -> Config:
-    for change in changes:
-        if change.key in _CORPUS_KEYS and _alters(base, change):
-            raise UserError(
-                f'{change.place}: all variants of a study share their data, so "{change.key}" '
-                "belongs in its config; choose one with --config"
-            )
-    return pinned(apply_changes(base, changes), changes).resolved()
-
-
-def _alters(base: Config, change: Change) -> bool:
-    with suppress(UserError):
-        data = apply_changes(base, [change]).data
-        return data != base.data and (change.key in _READING_KEYS or pin(data) != base.data)
-    return True

@@ -4,24 +4,26 @@ With no config named it is `quick`, or failing that `toy`.
 """
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from ablations.config.changes import Change, apply_changes, read_config
 from ablations.config.paths import FILE_KEYS, is_pinned
-from ablations.config.plugins import source_digest
 from ablations.config.schema import Config, DataConfig
 from ablations.config.tokens import MAX_PIECES
 from ablations.data.download import DataUnavailable
 from ablations.data.prepared import prepare
 from ablations.errors import UserError
 from ablations.store import sharing
+from ablations.store.records import Study
+from ablations.sweeps.bases import base_of, choose_base, pinned
 from ablations.sweeps.files import Sweep, SweepSource, read_sweeps
-from ablations.sweeps.planning import Plan, choose_base, pinned, plan_run, plan_sweeps
+from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
 from ablations.sweeps.states import configs_to_train, unfinished
+from ablations.sweeps.storage import Storage
 
 DEFAULT, FALLBACK = "quick", "toy"
 
@@ -38,6 +40,7 @@ def sweeps(
     seeds: int | None,
     *,
     needs_data: bool = True,
+    storage: str | None = None,
 ) -> Plan:
     """Plan some sweeps. The overrides make a new base."""
     if seeds is not None and seeds < 1:
@@ -48,19 +51,29 @@ def sweeps(
     for sweep in files:
         _refuse_paths_in_search(sweep)
 
+    def is_shared(study: Study, base: Config) -> bool:
+        return bool(storage) and Storage(Plan(study, base_of(base), []), storage).has_the_study()
+
     def make_plan(config: ConfigSource, study: str | None) -> Plan:
-        return plan_sweeps(*choose_base(config, overrides, study), files, seeds)
+        chosen, base = choose_base(config, overrides, study, is_shared)
+        return plan_sweeps(chosen, base_of(base), files, seeds)
 
     if not needs_data:
         return make_plan(config or DEFAULT, study)
     return _plan_or_fall_back(make_plan, config, study)
 
 
-def one_run(config: ConfigSource | None, overrides: Sequence[Change], study: str | None) -> Plan:
+def one_run(
+    config: ConfigSource | None,
+    overrides: Sequence[Change],
+    study: str | None,
+    *,
+    is_point: bool = False,
+) -> Plan:
     """Plan one run. The overrides make a variant."""
 
     def make_plan(config: ConfigSource, study: str | None) -> Plan:
-        return plan_run(*choose_base(config, [], study), overrides)
+        return plan_run(*choose_base(config, [], study), overrides, is_point=is_point)
 
     return _plan_or_fall_back(make_plan, config, study)
 
@@ -76,7 +89,9 @@ def corpus(config: str | Path | None, overrides: Sequence[Change]) -> DataConfig
         try:
             prepare(data)
         except DataUnavailable as error:
-            if not (data := data_of(FALLBACK)).synthetic:
+            with _or_else(error):
+                data = data_of(FALLBACK)
+            if not data.synthetic:
                 raise
             log.warning("Multi30k is not available: %s\nUsing the synthetic corpus instead.", error)
     return data
@@ -107,7 +122,8 @@ def _plan_or_fall_back(
             for waiting in configs_to_train(plan, retry=False)[:1]:
                 prepare(waiting.data)
         except DataUnavailable as error:
-            plan = make_plan(FALLBACK, study and f"{study}-{FALLBACK}")
+            with _or_else(error):
+                plan = make_plan(FALLBACK, study and f"{study}-{FALLBACK}")
             if not plan.base.synthetic:  # an override asked for the corpus by name
                 raise
             log.warning(
@@ -117,6 +133,15 @@ def _plan_or_fall_back(
                 plan.study.name,
             )
     return plan
+
+
+@contextmanager
+def _or_else(error: DataUnavailable) -> Iterator[None]:
+    """If the request does not fit the synthetic corpus, as French does not, report the download."""
+    try:
+        yield
+    except UserError:
+        raise error from None
 
 
 def preflight(plan: Plan, *, retry: bool) -> None:
@@ -131,11 +156,10 @@ def preflight(plan: Plan, *, retry: bool) -> None:
                 f"it, or delete {plan.study.results / 'records' / job.id}.json to train it again"
             )
     configs = configs_to_train(plan, retry=retry)
-    for model in dict.fromkeys(config.model for config in configs if config.model.has_plugin):
-        from ablations.model.mixers.plugin import check_plugin
+    for config in {(c.model, c.train, c.extra): c for c in configs if c.plugins}.values():
+        from ablations.training.plugin_checks import check_plugins
 
-        check_plugin(model)
-    _mention_edited_layers(plan)
+        check_plugins(config)
     learned = {config.data for config in configs if config.model.positions == "learned"}
     for data in dict.fromkeys(config.data for config in configs):
         corpus = prepare(data)
@@ -143,19 +167,3 @@ def preflight(plan: Plan, *, retry: bool) -> None:
         if data in learned and (count := (longest > MAX_PIECES).sum()):
             message = "%d training pair(s) run past the %d learned positions, and share the last"
             log.warning(message, count, MAX_PIECES)
-
-
-def _mention_edited_layers(plan: Plan) -> None:
-    """Warn of a user's layer that was edited, since a run's id holds its name and not its code."""
-    outdated: Counter[str] = Counter()
-    for job in plan.jobs:
-        if job.config.model.has_plugin and (record := plan.study.record(job.id)):
-            layer = job.config.model.encoder_layer
-            outdated[layer] += source_digest(layer) not in (None, record.provenance["layer_source"])
-    for layer, count in (+outdated).items():
-        log.warning(
-            'the file of "%s" has changed since %d of its runs were trained; if the layer now '
-            "computes something else, give its class a new name",
-            layer,
-            count,
-        )

@@ -27,8 +27,8 @@ from ablations.sweeps.planning import Plan, job_of, seed_axis
 from ablations.sweeps.progress import duration
 
 Rules = dict[Config, Rule]
-# Judges the study's variants by these rules, for a table of these sweeps.
-Look = Callable[[Rules], Mapping[Config, Judgement]]
+# Judges the sweeps' variants by these rules, and gives each one's reference.
+Look = Callable[[Rules], tuple[Mapping[Config, Judgement], Mapping[Config, Config]]]
 
 
 class Forecast(NamedTuple):
@@ -129,16 +129,19 @@ class Settling:
     def forecast(self) -> Forecast:
         rules = self.rules()
         base, rows = rules[self._base], [row for row in rules if row != self._base]
-        judged = self.look(rules) if self.plan.study.exists() else {}
+        is_begun = self.plan.study.exists() and not self.plan.awaits_tuning
+        judged, references = self.look(rules) if is_begun else ({}, {})
         tested = [judged[row] for row in rows if row in judged and judged[row].difference.noise]
         ahead = [
             row for row in rows if row not in judged or sequential.goes_on(judged[row], self.most)
         ]
         open_rules = {
-            row: rules[row].model_copy(update={"seeds": self.most}) for row in (*ahead, self._base)
+            row: rules[row].model_copy(update={"seeds": self.most})
+            for each in ahead
+            for row in (each, references.get(each, self._base))
         }
-        fullest = self.with_seeds(rules | (open_rules if ahead else {}))
-        added = replace(fullest, jobs=fullest.jobs[len(self.plan.jobs) :], searches=[])
+        fullest = self.with_seeds(rules | open_rules)
+        added = Plan(fullest.study, fullest.base, fullest.jobs[len(self.plan.jobs) :])
         most_runs = sum(job.outcome() is None for job in added.jobs)
         cost = estimate(added, self.options)
 
@@ -166,25 +169,30 @@ class Settling:
 
     def _next_round(self, rules: Rules, failed: set[Config]) -> tuple[Rules, dict[Config, str]]:
         """Return the rules that give more seeds, and why each other unclear row gets none."""
-        judged, wanted, left = self.look(rules), {}, {}
+        (judged, references), wanted, left = self.look(rules), {}, {}
         for row, rule in rules.items():
-            judgement = judged.get(row)
-            if row == self._base or (judgement and judgement.verdict != "unclear"):
+            judgement, reference = judged.get(row), references.get(row, self._base)
+            if row == reference or (judgement and judgement.verdict != "unclear"):
                 continue
-            if failed & {row, self._base}:
-                left[row] = f"a run of {'it' if row in failed else 'base'} has failed"
+            given = min(rule.seeds, rules[reference].seeds)
+            if failed & {row, reference}:
+                name = "it" if row in failed else variant_name(self.plan.base.config, reference)
+                left[row] = f"a run of {name} has failed"
             elif judgement is None:
                 left[row] = "its scores cannot be compared with base's"
-            elif rule.seeds >= self.most or not sequential.goes_on(judgement, self.most):
-                left[row] = self._why_not(judgement, rule)
+            elif given >= self.most or not sequential.goes_on(judgement, self.most):
+                left[row] = self._why_not(judgement, given)
             else:
-                look = sequential.next_look(rule.looks, max(rule.seeds, judgement.seeds))
+                look = sequential.next_look(rule.looks, max(given, judgement.seeds))
                 wanted[row] = min(look, self.most)
 
         rows = sorted(wanted, key=lambda row: -judged[row].chance_of_verdict(wanted[row]))
         while rows:
             seeds = {row: wanted[row] for row in rows}
-            seeds[self._base] = sequential.base_seeds([*seeds.values()], self.most)
+            for reference in {references[row] for row in rows}:
+                beside = [wanted[row] for row in rows if references[row] == reference]
+                count = sequential.base_seeds(beside, self.most)
+                seeds[reference] = max(count, seeds.get(reference, 0))
             added = {
                 row: Rule(looks=rules[row].looks, seeds=max(count, rules[row].seeds))
                 for row, count in seeds.items()
@@ -194,7 +202,7 @@ class Settling:
             left[rows.pop()] = "its next seeds would overrun --budget"
         return {}, left
 
-    def _why_not(self, judgement: Judgement, rule: Rule) -> str:
+    def _why_not(self, judgement: Judgement, given: int) -> str:
         if judgement.is_biased:
             return "some seeds diverged"
         if judgement.difference.noise is None:
@@ -203,7 +211,7 @@ class Settling:
             way_out = "no number of seeds is likely to settle it on this dev set"
         else:
             way_out = f"it is likely to need {needed}"
-        if max(rule.seeds, judgement.seeds) >= self.most:
+        if max(given, judgement.seeds) >= self.most:
             return f"it has reached --max-seeds {self.most}; {way_out}"
         chance = judgement.chance_of_verdict(self.most)
         return f"the chance of a verdict by {self.most} seeds is only {chance:.0%}; {way_out}"

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, Literal
 
 from ablations.config.changes import apply_changes, read_changes
-from ablations.config.schema import Config, ModelConfig
+from ablations.config.schema import Config
 from ablations.errors import RunFailed, UserError
 from ablations.store import sharing
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Outcome, Record, Study
 from ablations.store.settling import read_rules
+from ablations.store.staleness import current, current_base
 from ablations.store.trials import trials_of
+from ablations.sweeps.bases import variant
+from ablations.sweeps.designs import parameters_of
 from ablations.sweeps.parameters import changes_of
 from ablations.sweeps.planning import Plan, examples, job_of, trial_jobs
 
@@ -46,35 +48,39 @@ def drawn_jobs(plan: Plan) -> list[Job]:
 
 
 def all_jobs(plan: Plan) -> list[Job]:
-    return list({job.id: job for job in (*plan.jobs, *drawn_jobs(plan))}.values())
+    return list({job.id: job for job in (*plan.tuning, *plan.jobs, *drawn_jobs(plan))}.values())
 
 
 def stored_jobs(study: Study) -> list[Job]:
     """Return the runs of a study's sweeps, those begun alone, and those copied in."""
-    base, source = study.base(), str(study.results)
+    outcomes: list[Outcome] = [*study.records().values(), *study.failures().values()]
+    base, source = current_base(study, outcomes), str(study.results)
     configs: list[Config] = []
     for grid in study.grids():
         variants = [
             apply_changes(base.config, read_changes(each, source)) for each in grid.variants
         ]
-        configs += [variant.with_seed(seed) for seed in grid.seeds for variant in variants]
-    for variant, rule in read_rules(study).items():
-        own = variant.model_copy(
-            update={"data": variant.data.model_copy(update={"test": base.config.data.test})}
+        configs += [row.with_seed(seed) for seed in grid.seeds for row in variants]
+    for row, rule in read_rules(study).items():
+        own = row.model_copy(
+            update={"data": row.data.model_copy(update={"test": base.config.data.test})}
         )
         configs += [own.with_seed(seed) for seed in range(1, rule.seeds + 1)]
     for search in study.searches():
         for trial in (trial for trial in trials_of(study, search) if not trial.dropped):
             changes = (changes_of(key, value, source, source) for key, value in trial.point.items())
             with suppress(UserError):
-                variant = apply_changes(base.config, [c for some in changes for c in some])
-                configs += [variant.with_seed(seed) for seed in search.seeds or [variant.seed]]
+                point = variant(base.written, [c for some in changes for c in some])
+                configs += [point.with_seed(seed) for seed in search.seeds or [point.seed]]
     begun = []
     for path in sorted(study.runs.glob("*/job.json")):
         with suppress(ValueError):
             begun.append(Job.model_validate_json(path.read_bytes()))
-    others: list[Job | Outcome] = [*begun, *study.records().values(), *study.failures().values()]
-    configs += [other.config for other in others if other.fingerprint == base.fingerprint]
+    is_current = (
+        j for j in begun if (j.fingerprint, j.code) == (base.fingerprint, base.code_of(j.config))
+    )
+    configs += [job.config for job in is_current]
+    configs += [outcome.config for outcome in current(study, outcomes)]
     jobs: dict[str, Job] = {}
     for config in dict.fromkeys(configs):
         job = job_of(study, base, config.resolved(), [])
@@ -89,16 +95,14 @@ def all_configs(plan: Plan) -> list[Config]:
 
 def configs_to_train(plan: Plan, *, retry: bool) -> list[Config]:
     """Return the configs to check. Of a search's corpora, only base's is sure to be needed."""
-    layers = {config.model.encoder_layer: config for config in _examples(plan)}
-    drawn = [
-        config.model_copy(update={"data": plan.base.config.data}) for config in layers.values()
-    ]
+    kinds = {tuple(config.plugins.items()): config for config in _examples(plan)}
+    drawn = [config.model_copy(update={"data": plan.base.config.data}) for config in kinds.values()]
     return [*(job.config for job in unfinished(plan, retry=retry)), *drawn]
 
 
 def _examples(plan: Plan) -> list[Config]:
     sweeps = (plan.sweeps[search.name] for search in plan.searches)
-    return [config for sweep in sweeps for config in examples(sweep, plan.base.config)]
+    return [config for sweep in sweeps for config in examples(sweep, plan.base.written)]
 
 
 def failure_lines(jobs: Iterable[Job]) -> list[str]:
@@ -117,7 +121,9 @@ def failure_lines(jobs: Iterable[Job]) -> list[str]:
 
 
 def raise_failures(plan: Plan) -> None:
-    if lines := failure_lines(all_jobs(plan)):
+    """A value that `tune` tried may well diverge, which only rules it out."""
+    ruled_out = {job.id for job in plan.tuning if is_settled(job, retry=False)}
+    if lines := failure_lines(job for job in all_jobs(plan) if job.id not in ruled_out):
         raise RunFailed("\n  ".join([f"{len(lines)} run(s) failed:", *lines]))
 
 
@@ -148,8 +154,8 @@ def describe(
         if isinstance(outcome, Record):
             run["params"] = outcome.metrics["params"]
         elif count_parameters:
-            with suppress(UserError):  # a user's own layer, whose module is not here
-                run["params"] = _parameters(job.config.model, job.config.data.vocab_size)
+            with suppress(UserError):  # a plug-in whose module is not here
+                run["params"] = parameters_of(job.config)
         if offer:
             run["from_study"] = offer.study.name
         if isinstance(outcome, Failure):
@@ -158,11 +164,3 @@ def describe(
             run["step"] = point["step"]
         runs.append(run)
     return runs
-
-
-@cache
-def _parameters(model: ModelConfig, vocab_size: int) -> int:
-    # A finished sweep answers in a second because it never gets here, and so never imports torch.
-    from ablations.model.transformer import count_parameters
-
-    return count_parameters(model, vocab_size)

@@ -72,6 +72,11 @@ class Storage:
         base = run_id(plan.base.config, plan.base.fingerprint)[:6]
         self._prefix = f"{plan.study.name}-{base}/" if url else ""
 
+    def has_the_study(self) -> bool:
+        """Return whether some machine has begun the plan's study in this database."""
+        names = optuna.get_all_study_names(self.backend)
+        return any(name.startswith(self._prefix) for name in names)
+
     @cached_property
     def home(self) -> str:
         """This tells the trials of this disk from those of other machines."""
@@ -182,7 +187,8 @@ class GridViews:
 class _GridView:
     def __init__(self, storage: Storage, name: str, jobs: Sequence[Job]) -> None:
         settings = [job.config.flat() for job in jobs]
-        values = {key: {format_value(flat[key]) for flat in settings} for key in settings[0]}
+        keys = dict.fromkeys(key for flat in settings for key in flat)
+        values = {key: {format_value(flat.get(key)) for flat in settings} for key in keys}
         choices = {k: sorted(each) for k, each in values.items() if len(each) > 1 and k != "seed"}
         self._space: dict[str, BaseDistribution] = {
             key: CategoricalDistribution(each) for key, each in choices.items()
@@ -221,7 +227,9 @@ class _GridView:
 
     def _add(self, job: Job, state: TrialState, score: float | None = None) -> None:
         flat = job.config.flat()
-        params = {key: format_value(flat[key]) for key in self._space} | {"seed": job.config.seed}
+        params = {key: format_value(flat.get(key)) for key in self._space} | {
+            "seed": job.config.seed
+        }
         attrs = {"run_id": job.id, "variant": job.variant, "home": self._home}
         self._study.add_trial(
             optuna.trial.create_trial(

@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from ablations.store.records import Trial
 from ablations.store.trials import trials_of
 from ablations.sweeps.coordinator import run_sweep
 from ablations.sweeps.files import Sweep, parse_sweep
-from ablations.sweeps.planning import Plan, grid_of, new_trial, search_of, seed_axis
+from ablations.sweeps.planning import Plan, grid_of, new_trial, rows_of, search_of, seed_axis
 from ablations.tracking import remote
 from ablations.tracking.runs import replay
 
@@ -39,6 +40,11 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
     if path := os.environ.get(EXTENSIONS_VARIABLE):
         options = replace(options, extensions=Path(path).read_bytes())
     trial, sweep = None, _sweep()
+    if sweep and not sweep.design.is_plain:
+        raise UserError(
+            f'W&B hands out the points of "{sweep.name}" without its "match" or "tune"; start it '
+            "with `ablations sweep FILE --backend wandb`"
+        )
     if sweep:
         job = plan.jobs[0].model_copy(update={"sweeps": (sweep.name,)})
         plan = replace(plan, jobs=[job], sweeps={sweep.name: sweep})
@@ -93,15 +99,16 @@ def _store_sweep(plan: Plan, sweep: Sweep, point: Mapping[str, Any]) -> Trial | 
     plan.save()
     if not sweep.is_search:
         with study.lock():
-            study.extend_grid(grid_of(plan.base, sweep, seeds)[0])
+            study.extend_grid(grid_of(plan.base, sweep, seeds, rows_of(plan.base, sweep))[0])
         return None
     values = {each.key: _value_at(point, each.key) for each in sweep.parameters}
     drawn = {each.key: each.locate(values[each.key]) for each in sweep.parameters}
     with study.lock():
         # `--backend wandb` has stored the search, and trains each point's other seeds afterwards.
         stored = (s for s in study.searches() if s.name == sweep.name)
-        same = (s for s in stored if s.version == search_of(plan.base, sweep, s.seeds).version)
-        search = next(same, search_of(plan.base, sweep, seeds))
+        with_seeds = partial(search_of, study, plan.base, sweep)
+        same = (s for s in stored if s.version == with_seeds(s.seeds).version)
+        search = next(same, with_seeds(seeds))
         trials = trials_of(study, search)
         if sweep.method == "grid" and (old := [t for t in trials if t.drawn == drawn]):
             return old[0]  # a new W&B sweep goes through the grid from its start

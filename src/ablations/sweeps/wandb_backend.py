@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 from rich.console import Console
 
+from ablations.config.identity import variant_changes
 from ablations.errors import UserError
 from ablations.launch.local import STOP_SECONDS
 from ablations.launch.options import Options
@@ -25,7 +26,7 @@ from ablations.launch.slots import SLOT_VARIABLE, choose_slots
 from ablations.store.files import atomic_write, write_text
 from ablations.store.records import Failure, logged_name
 from ablations.store.trials import trial_result, trials_of
-from ablations.sweeps import coordinator
+from ablations.sweeps import coordinator, designs
 from ablations.sweeps.files import Sweep
 from ablations.sweeps.planning import Plan, seed_axis
 from ablations.sweeps.requests import preflight
@@ -112,10 +113,18 @@ def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
         if search.run_cap and search.method != "grid":
             content["run_cap"] = search.run_cap - len(trials_of(plan.study, search))
     for grid in (grid for grid in plan.grids if grid.name == sweep.name):
-        if content.pop("run_cap", None):  # it counts points, where W&B would count runs
+        has_cap = content.pop("run_cap", None)  # it counts points, where W&B would count runs
+        if not sweep.design.is_plain:
+            content = {key: value for key, value in content.items() if key not in designs.KEYS}
+            configs = (job.config for job in plan.jobs if sweep.name in job.sweeps)
+            rows = dict.fromkeys(json.dumps(variant_changes(plan.base.written, c)) for c in configs)
+            # Base's point is empty, which W&B would lose, so it is trained after the agents' runs.
+            listed = {"values": [*filter(None, map(json.loads, rows))]}
+            content |= {"method": "grid", "parameters": {"point": listed}}
+        elif has_cap:
             points = [{change.key: change.value for change in point} for point in sweep.points]
             content["parameters"] = {"point": {"values": json.loads(json.dumps(points))}}
-        if not seed_axis(sweep):
+        if not (seed_axis(sweep) and sweep.design.is_plain):
             content["parameters"]["seed"] = {"values": grid.seeds}
     return content
 
@@ -123,7 +132,7 @@ def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
 class _Agents:
     def __init__(self, plan: Plan, path: str, slots: list[Slot], extensions: bytes) -> None:
         base = plan.study.runs / "base.yaml"
-        write_text(base, plan.base.config.model_dump_json(indent=1))
+        write_text(base, plan.base.written.model_dump_json(indent=1))
         with atomic_write(extensions_path := plan.study.runs / "extensions.pickle") as file:
             file.write(extensions)
         environment = {k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {
