@@ -66,7 +66,8 @@ class Row:
 
 
 def read_design(content: Mapping[Any, Any], source: str) -> Design:
-    kind, named = content.get("design"), dict[str, NamedChange]()
+    kind = content.get("design")
+    named: dict[str, NamedChange] = {}
     if "design" in content or "changes" in content:
         if kind not in KINDS:
             place = place_of(source, content, "design" if "design" in content else "changes")
