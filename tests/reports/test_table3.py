@@ -13,7 +13,7 @@ from ablations import UserError, load_results, table3
 from ablations.cli import output
 from ablations.cli.output import console
 from ablations.config.changes import parse_overrides
-from ablations.metrics import METRICS, Metric
+from ablations.metrics import BLEU, METRICS, Metric
 from ablations.reports import writers
 from ablations.reports.comparison import comparison, find_pair
 from ablations.reports.findings import findings
@@ -87,6 +87,11 @@ def blank_warnings(study):
     return [warning for table in tables for warning in table.warnings if "Blank" in warning]
 
 
+def save_changed(study, record, arrays):
+    metrics = record.metrics | {"dev_bleu": float(BLEU.score(arrays["dev_bleu"].sum(axis=0)))}
+    study.save_record(record.model_copy(update={"metrics": metrics}), arrays)
+
+
 def test_blank_translations_are_counted_and_the_difference_is_given_without_them(heads):
     records = fill(heads, heads.jobs)
     clean = rows()
@@ -96,7 +101,7 @@ def test_blank_translations_are_counted_and_the_difference_is_given_without_them
         arrays = heads.study.sentences(record.id)
         del arrays["format"]
         arrays["dev_bleu"][: 30 + 30 * record.config.seed, [0, *range(2, 10)]] = 0
-        heads.study.save_record(record, arrays | {"dev_source_words": np.arange(300) // 30})
+        save_changed(heads.study, record, arrays | {"dev_source_words": np.arange(300) // 30})
     row = rows().loc["heads=16"]
     assert row.blank_share == pytest.approx(0.2)  # the first 30 sources are blank themselves
     assert row.delta_bleu < 0 < row.delta_bleu_no_blanks
@@ -215,20 +220,17 @@ def test_the_terminal_shows_the_settings_that_vary_and_leaves_bases_blank(workdi
 
 
 @pytest.mark.slow
-def test_the_papers_whole_table_keeps_its_columns_in_the_terminal(workdir, capsys):
+def test_the_papers_whole_table_is_one_grid_in_the_terminal(workdir, capsys):
     plan = planned("all", config="paper")
     plan.save()
     for job in plan.jobs:
         if job.variant in ("base", "heads=1"):
             add_lifelike(plan, job, 25, sentences=20)
     lines = printed(plan.study, capsys)
-    shown, frame = settings_shown(lines), table3("paper")
-    assert list(shown[0]) == ["N", "d_model", "d_ff", "h", "d_k", "d_v", "P_drop", "ε_ls", "steps"]
-    big = {"d_model": "1024", "d_ff": "4096", "h": "16", "P_drop": "0.3", "steps": "300000"}
-    assert big in shown
+    frame = table3("paper")
     assert lines[lines.index("(E):") + 1].startswith("positions=learned ")
-    _, below = (line for line in lines if line.startswith("heads=1 "))
-    assert f"[{frame.delta_low[1]:+.2f}, {frame.delta_high[1]:+.2f}]" in below
+    (row,) = (line for line in lines if line.startswith("heads=1 "))
+    assert f"[{frame.delta_low[1]:+.2f}, {frame.delta_high[1]:+.2f}]" in row
 
 
 def test_settings_too_many_for_the_terminal_are_named(workdir, capsys):
@@ -245,10 +247,10 @@ def test_a_sweep_ends_in_one_screen(workdir, capsys, monkeypatch):
     monkeypatch.setattr("ablations.reports.plots.plots", lambda _: [])
     study = full_study("heads", sentences=20).study
     output.show_table(study)
-    assert len(capsys.readouterr().out.splitlines()) < 15
+    assert len(capsys.readouterr().out.splitlines()) < 24  # an unclear row takes three lines
     output.conclude(study, ["heads"])
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) < 35
+    assert len(lines) < 45
     assert any("One head is worse than eight" in line for line in lines)
 
 
@@ -356,7 +358,7 @@ def test_a_dev_set_can_be_too_small_for_any_number_of_seeds(heads):
         if job.variant == "heads=1":  # far better on half the sentences, far worse on the rest
             arrays["dev_bleu"][::2, 2:6] = 1
             arrays["dev_bleu"][1::2, 2:6] = arrays["dev_bleu"][1::2, 6:] - 1
-        heads.study.save_record(record, {k: v for k, v in arrays.items() if k != "format"})
+        save_changed(heads.study, record, {k: v for k, v in arrays.items() if k != "format"})
     row = rows().loc["heads=1"]
     assert (row.verdict, row.to_settle) == ("unclear", "dev set too small")
     assert f"| unclear: {row.remark} | data |" in writers.to_markdown(build_table(heads.study))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ablations.config.identity import digest
 from ablations.config.schema import DataConfig
+from ablations.config.tokens import EOS, PAD
 from ablations.data.batching import Joined, Sentences
 from ablations.data.corpora import fingerprint, read_split
 from ablations.data.encoding import FORMAT, SIDES, Text, encode_corpus
@@ -20,7 +21,14 @@ from ablations.data.pinning import note_nearby, pin
 from ablations.data.progress import exclusive
 from ablations.data.subwords import Subwords
 from ablations.errors import UserError
-from ablations.store.files import Damaged, cache_folder, read_json, write_json
+from ablations.store.files import (
+    Damaged,
+    cache_folder,
+    is_intact,
+    read_json,
+    write_checksum,
+    write_json,
+)
 
 _KEYS = {
     "too_long": "data.max_length",
@@ -73,8 +81,8 @@ class Encoded:
         test = {"test": _test_set(data)} if data.test else {}
         self.folder = _folder(data)
         with _reading(self.folder):
-            self.subwords = Subwords((self.folder / "subwords.model").read_bytes())
-            self.texts = {"dev": read_json(self.folder / "dev.json", Text)} | test
+            self.subwords = Subwords(self._checked("subwords.model").read_bytes())
+            self.texts = {"dev": read_json(self._checked("dev.json"), Text)} | test
 
     def held_out(self, split: str) -> HeldOut:
         text = self.texts[split]
@@ -85,16 +93,29 @@ class Encoded:
         sides = []
         with _reading(self.folder):
             for name in SIDES:
-                ids = np.asarray(np.memmap(self.folder / f"{name}.ids", "<i4", "r"))
-                lengths = np.asarray(np.load(self.folder / f"{name}.lengths.npy", mmap_mode="r"))
-                if lengths.sum() != len(ids):
-                    raise ValueError("cut off")
+                ids = np.asarray(np.memmap(self._checked(f"{name}.ids"), "<i4", "r"))
+                lengths = np.asarray(np.load(self._checked(f"{name}.lengths.npy"), mmap_mode="r"))
+                _check_sentences(ids, lengths, len(self.subwords))
                 sides.append(Sentences(ids, lengths))
         return sides[0], sides[1]
 
     def source_keys(self) -> np.ndarray:
         with _reading(self.folder):
-            return np.load(self.folder / "source.keys.npy")
+            return np.load(self._checked("source.keys.npy"))
+
+    def _checked(self, name: str) -> Path:
+        if is_intact(self.folder / name) is False:
+            raise Damaged(name)
+        return self.folder / name
+
+
+def _check_sentences(ids: np.ndarray, lengths: np.ndarray, vocab_size: int) -> None:
+    """Check the ids against their lengths and vocabulary, as a released corpus has no checksums."""
+    is_whole = lengths.min() > 0 and lengths.sum() == len(ids)
+    if not (is_whole and (ids[lengths.cumsum() - 1] == EOS).all()):
+        raise Damaged("the sentences' ends")
+    if not PAD < ids.min() <= ids.max() < vocab_size:
+        raise Damaged("the ids")
 
 
 def _folder(data: DataConfig) -> Path:
@@ -111,6 +132,8 @@ def _folder(data: DataConfig) -> Path:
             partial.mkdir()
             try:
                 encode_corpus(data, partial, _vocabulary_in(folder.with_name(f"{name}-v1")))
+                for path in [*partial.iterdir()]:
+                    write_checksum(path)
                 _flush(partial)
                 partial.rename(folder)
             except OSError as error:  # a full disk comes without a file's name
@@ -141,8 +164,10 @@ def _test_set(data: DataConfig) -> Text:
     name = digest([data.corpus, *languages] if data.test is True else data.test, 16)
     path = cache_folder() / "prepared" / f"test-{name}-v{FORMAT}.json"
     with suppress(FileNotFoundError, Damaged):
-        return read_json(path, Text)
+        if is_intact(path) is not False:
+            return read_json(path, Text)
     write_json(path, text := Text(pairs=list(read_split(data, "test"))))
+    write_checksum(path)
     return text
 
 

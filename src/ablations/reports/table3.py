@@ -49,7 +49,10 @@ def table3(results: Results) -> Table:
         # A name says what the settings would, and the verdict must be in the first grid.
         names = {"variant": [formatting.name(row) for row in rows]} | _tuned(results)
         costs = {name: scores.pop(name) for name in ("params", "cost")}
-        short = _for_terminal(table, names | scores | costs)
+        for count in (2, 1, 0):  # the files have the costs that there is no room for
+            short = _for_terminal(table, names | scores | dict([*costs.items()][:count]))
+            if len(split_columns(short, TERMINAL_WIDTH)) == 1:
+                break
     return replace(table, for_terminal=short)
 
 

@@ -273,7 +273,8 @@ def _score_reader(study: Study, split: str) -> Callable[[Record], Scores | None]
     def from_record(record: Record) -> Scores | None:
         if not (metrics := of_split(record.metrics)):
             return None
-        return Scores(metrics, of_split(study.sentences(record.id)), record.signature)
+        scores = Scores(metrics, of_split(study.sentences(record.id)), record.signature)
+        return _checked(scores, study.sentences_path(record.id))
 
     if split in SPLITS:
         return from_record
@@ -284,9 +285,21 @@ def _score_reader(study: Study, split: str) -> Callable[[Record], Scores | None]
     def from_evaluation(record: Record) -> Scores | None:
         if (found := evaluations.get(record.id)) is None:
             return None
-        return Scores(found.metrics, store.sentences(record.id), found.signature)
+        scores = Scores(found.metrics, store.sentences(record.id), found.signature)
+        return _checked(scores, store.folder / f"{record.id}.npz")
 
     return from_evaluation
+
+
+def _checked(scores: Scores, path: Path) -> Scores:
+    """A score is shown beside an interval from its sentences, so the two must be of one run."""
+    from_sentences = BLEU.score(scores.sentences["bleu"].sum(axis=0))
+    if not np.isclose(from_sentences, scores.metrics["bleu"], atol=1e-4):
+        raise UserError(
+            f"{path} does not give the BLEU in {path.stem}.json beside it; restore both from one "
+            "copy, or delete both and repeat the command that made them"
+        )
+    return scores
 
 
 def _set_of(scores: Scores) -> bytes:

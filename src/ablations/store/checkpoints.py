@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ablations.config.identity import weights_id
 from ablations.config.schema import Config
+from ablations.errors import UserError
 from ablations.store.files import atomic_write, check_format, is_valid_zip
 
 WEIGHTS_FORMAT, RESUME_FORMAT = 1, 3
@@ -30,12 +32,19 @@ def save_weights(path: Path, weights: Weights) -> None:
     _save(path, weights._asdict() | {"config": weights.config.model_dump()}, WEIGHTS_FORMAT)
 
 
-def load_weights(path: Path) -> Weights | None:
-    """Return None if the file is missing or damaged."""
+def load_weights(path: Path, wanted: Config | None = None) -> Weights | None:
+    """Return None if the file is missing or damaged. Refuse one of another run than `wanted`."""
     if (content := _load(path, WEIGHTS_FORMAT)) is None:
         return None
     config = Config.model_validate(content["config"])
+    if wanted and _what_trains(config) != _what_trains(wanted):
+        raise UserError(f"{path} holds another run's weights; restore the right ones, or delete it")
     return Weights(config, content["state_dict"], content["curve"], content["provenance"])
+
+
+def _what_trains(config: Config) -> str:
+    """Runs that differ only in their decoding share their weights."""
+    return weights_id(Config(), config, "")
 
 
 def save_resume_state(path: Path, checkpoint: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def module_of(weights: Weights, config: Config | None = None) -> TranslationModu
 
 
 def load_module(study: Study, record: Record) -> TranslationModule:
-    if (weights := load_weights(_weights_path(study, record))) is None:
+    if (weights := load_weights(_weights_path(study, record), record.config)) is None:
         raise _weights_absent(study, record)
     check_code(record.config, record.code)
     module = module_of(weights, record.config)

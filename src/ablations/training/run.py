@@ -117,7 +117,7 @@ def _train_and_score(job: Job, hardware: Hardware, wandb_run: WandbRun) -> Recor
     check_code(job.config, job.code)
     corpus = prepare(job.config.data)
     callbacks, loggers = extensions.load(job)
-    if (weights := load_weights(job.weights)) is None:
+    if (weights := load_weights(job.weights, job.config)) is None:
         everyone = [*loggers, WandbRunLogger(wandb_run)]
         weights = fit(job.config, corpus, hardware, job.checkpoint, report, callbacks, everyone)
         save_weights(job.weights, weights)

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ablations.model.packing import AttentionPattern, Layout
-from ablations.store.files import cache_folder
+from ablations.store.files import cache_folder, is_intact, write_checksum
 
 _SOURCES = Path(__file__).parent
 _STORAGE = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
@@ -76,7 +76,7 @@ def _build(command: list[str]) -> Path:
     texts = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
     key = hashlib.sha256(b"".join([shlex.join(command).encode(), macros, *texts])).hexdigest()
     library = cache_folder().resolve() / "kernels" / f"{key[:16]}.so"
-    if not library.exists():
+    if not is_intact(library):  # loading one that is cut off would kill the process
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch, library.name)
@@ -84,7 +84,9 @@ def _build(command: list[str]) -> Path:
             subprocess.run(
                 [*command, *sources, "-lm", "-o", built], capture_output=True, check=True
             )
+            write_checksum(built)
             built.replace(library)
+            Path(f"{built}.crc32").replace(f"{library}.crc32")
     return library
 
 
