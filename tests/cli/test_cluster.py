@@ -115,6 +115,23 @@ def test_detached_commands_tune_a_plug_in_and_then_train_its_row(slurm, own_part
     assert ablations.table3("s")["extra.z_weight"][1] == 1e-3
 
 
+@on_slurm
+def test_jobs_that_are_submitted_from_an_allocation_inherit_none_of_it(slurm):
+    inside = {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_NODE": "999999999", "SLURM_CPUS_PER_TASK": "64"}
+    inside |= {"SBATCH_PARTITION": "gpu", "SBATCH_JOB_NAME": "outer", "SLURM_NTASKS": "8"}
+    run(*ON_SLURM, env=os.environ | inside)
+    (record,) = Study("s").records().values()
+    assert record.provenance["threads"] == 1
+
+
+@on_slurm
+def test_cpus_per_gpu_replaces_our_own_request(slurm):
+    run(*ON_SLURM, "--partition=gpu", "--slurm=cpus-per-gpu=2", "--detach")
+    (script,) = (path.read_text() for path in Path().glob("runs/s/*/slurm/[0-9]*.sh"))
+    assert "--cpus-per-gpu=2" in script
+    assert "cpus-per-task" not in script
+
+
 class NoMemoryOnTheSecondNode(pl.Callback):
     def on_before_backward(self, trainer, *_):
         if (trainer.node_rank, trainer.global_step, trainer.accumulate_grad_batches) == (1, 5, 1):

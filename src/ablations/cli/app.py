@@ -1,6 +1,8 @@
 """The entry point: it gathers the commands, and turns errors into one message."""
 
+import errno
 import logging
+import os
 import signal
 import sys
 from typing import Annotated
@@ -42,16 +44,24 @@ def main() -> None:
     logging.getLogger("ablations").addHandler(_Warnings())
     for number in (signal.SIGINT, signal.SIGTERM):  # after `&`, the first would be ignored
         signal.signal(number, signal.default_int_handler)
+    if sys.stdout:  # like every file that is written; a table has ± and Δ, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="ablations")
+        try:
+            app(prog_name="ablations")
+        finally:
+            print(end="", flush=True)  # a full disk may show only now
     except UserError as error:
         _stop(str(error), 2)
     except RunFailed as error:
         _stop(str(error), 1)
     except OSError as error:
         if error.filename is None:
-            raise
-        _stop(f"{error.filename}: {error.strerror}; fix that and run the command again", 1)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it ends
+        name = error.filename or "writing the output"
+        _stop(f"{name}: {error.strerror}; fix that and run the command again", 1)
 
 
 def _stop(message: str, status: int) -> None:

@@ -11,10 +11,10 @@ from pydantic import ValidationError
 
 from ablations.config.paths import FILE_KEYS, anchored
 from ablations.config.schema import DEFAULTS, SECTIONS, Config, Conflict, DataConfig
-from ablations.config.yaml_files import find_yaml, parse_yaml, place_of, read_mapping
+from ablations.config.yaml_files import find_yaml, parse_argument, place_of, read_mapping
 from ablations.errors import UserError, closest, suggest
 
-MAX_CHAIN = 32
+MAX_CHAIN, MAX_EVALUATIONS = 32, 1_000_000
 
 _RATIO = re.compile(r"x(\d{1,9}(?:\.\d{1,9})?)(?:/([1-9]\d{0,8}))?")
 
@@ -85,7 +85,7 @@ def parse_overrides(arguments: Iterable[str]) -> list[Change]:
         place = f'argument "{argument}"'
         if not equals or not text.strip():
             raise UserError(f"{place}: expected key=value, such as model.heads=4")
-        for change in read_changes({key.strip(): parse_yaml(text, place)}, place):
+        for change in read_changes({key.strip(): parse_argument(text, place)}, place):
             changes[change.key] = change._replace(place=place)
     return list(changes.values())
 
@@ -196,6 +196,12 @@ def _conflicts(config: Config) -> Iterable[Conflict]:
     yield from config.data.conflicts()
     yield from config.model.conflicts()
     checkpoints = -(-train.steps // train.eval_every)
+    if checkpoints > MAX_EVALUATIONS:
+        yield (
+            ("train.eval_every", "train.steps"),
+            f"{checkpoints:,} evaluations are over the limit of {MAX_EVALUATIONS:,}; "
+            'raise "train.eval_every"',
+        )
     if train.average_last > checkpoints:
         yield (
             ("train.average_last", "train.eval_every", "train.steps"),

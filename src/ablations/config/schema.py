@@ -28,6 +28,10 @@ Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 # Adding zero turns -0.0 into 0.0, which would otherwise get an id of its own.
 Real = Annotated[float, BeforeValidator(_refuse_bool), AfterValidator(lambda x: x + 0.0)]
 Count = Annotated[Integer, Field(ge=1, lt=2**31)]
+# These limits lie far above real use. The sizes without one cost nothing, or no more than the data.
+Depth = Annotated[Count, Field(le=1000)]
+Width = Annotated[Count, Field(le=2**16)]
+Few = Annotated[Count, Field(le=4096)]
 Probability = Annotated[Real, Field(ge=0, lt=1)]
 
 Conflict = tuple[tuple[str, ...], str]
@@ -268,12 +272,12 @@ _EFFICIENT_ATTENTIONS = ("linformer", "reformer", "longformer", "sparse")
 
 
 class ModelConfig(PluggableSection):
-    layers: Count = 6
-    d_model: Count = 512
-    d_ff: Count = 2048
-    heads: Count = 8
-    d_k: Count | None = None
-    d_v: Count | None = None
+    layers: Depth = 6
+    d_model: Width = 512
+    d_ff: Annotated[Count, Field(le=2**20)] = 2048
+    heads: Few = 8
+    d_k: Width | None = None
+    d_v: Width | None = None
     dropout: Probability = 0.1
     attention_dropout: Probability = 0.0
     positions: Annotated[
@@ -286,10 +290,10 @@ class ModelConfig(PluggableSection):
     output_gain: Annotated[Real, Field(ge=0)] = 1.0
     encoder_layer: Annotated[str, _choice_or_plugin(*LAYER_KEYS)] = "attention"
     # Small enough to differ from full attention on a sentence of a dozen pieces.
-    kernel: Count = 3
-    rank: Count = 8
+    kernel: Few = 3
+    rank: Few = 8
     chunk: Count = 4
-    hashes: Count = 2
+    hashes: Few = 2
     span: Count = 5
     global_tokens: Count = 1
     stride: Count | None = None
@@ -299,10 +303,10 @@ class ModelConfig(PluggableSection):
     qk_norm: bool = False
     bias: bool = True
     kv_heads: Count | None = None
-    max_relative: Count = 16
+    max_relative: Few = 16
     tie: Literal["all", "decoder", "none"] = "all"
-    encoder_layers: Count | None = None
-    decoder_layers: Count | None = None
+    encoder_layers: Depth | None = None
+    decoder_layers: Depth | None = None
     feed_forward: Annotated[str | None, _choice_or_plugin(None)] = None
     attention: Annotated[str | None, _choice_or_plugin(None)] = None
 
@@ -400,7 +404,7 @@ class ModelConfig(PluggableSection):
 
 class TrainConfig(PluggableSection):
     steps: Count = 100_000
-    batch_tokens: Count = 25_000
+    batch_tokens: Annotated[Count, Field(le=10**8)] = 25_000
     warmup: Annotated[Integer, Field(ge=0)] = 4000
     lr_scale: Annotated[Real, Field(gt=0)] = 1.0
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.0
@@ -429,7 +433,7 @@ class TrainConfig(PluggableSection):
 
 
 class DecodeConfig(Section):
-    beam: Count = 4
+    beam: Few = 4
     alpha: Annotated[Real, Field(ge=0, le=10)] = 0.6
     max_extra: Annotated[Integer, Field(ge=0, lt=2**31)] = 50
     min_length: Annotated[Integer, Field(ge=0, lt=2**31)] = 0

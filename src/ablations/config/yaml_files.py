@@ -1,6 +1,7 @@
 """Finding and reading YAML 1.2 files, where `1e-4` is a number and `no` is text."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,13 @@ SWEEPS = (*GROUPS, "window", "layer_types")
 
 # The parser would end a line at each of these, so private-use characters stand in for them.
 _BREAKS, _STAND_INS = "\r\x85\u2028\u2029", "\U0010fff0\U0010fff1\U0010fff2\U0010fff3"
-_HIDE, _RESTORE = str.maketrans(_BREAKS, _STAND_INS), str.maketrans(_STAND_INS, _BREAKS)
+_HASH = "\U0010fff4"  # it stands for a # that begins no comment
+_HIDE, _RESTORE = (
+    str.maketrans(_BREAKS, _STAND_INS),
+    str.maketrans(_STAND_INS + _HASH, f"{_BREAKS}#"),
+)
+# Text that is copied from a web page has no-break spaces. Only within a name can one be meant.
+_ODD_SPACE = re.compile(r"(?<!\w)[{0}]|[{0}](?!\w)".format("\xa0\u2000-\u200a\u202f\u205f\u3000"))
 
 
 class _OverLimit(Exception):
@@ -135,7 +142,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
     yaml = YAML()
     yaml.Composer, yaml.Constructor = _Bounded, _PlainScalars
     try:
-        return yaml.load(decoded.translate(_HIDE))
+        return yaml.load(_ODD_SPACE.sub(" ", decoded).translate(_HIDE))
     except _OverLimit as error:
         raise UserError(f"{place(error.args[0])}: {error.args[1]}") from None
     except (YAMLError, ValueError, TypeError, KeyError, RecursionError) as error:
@@ -145,6 +152,11 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
             f"{place(mark.line + 1) if mark else source}: not valid YAML ({problem}); "
             "check the indentation (spaces, no tabs) and brackets"
         ) from None
+
+
+def parse_argument(text: str, source: str) -> Any:
+    """Parse the value of a `key=value` argument, which has no comments."""
+    return parse_yaml(text.replace("#", _HASH), source)
 
 
 def read_mapping(path: Path) -> Mapping[Any, Any]:

@@ -116,7 +116,7 @@ class LocalExecutor:
 
 
 def _work(slot: Slot) -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1, encoding="utf-8")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     ranks.import_libraries()
     orders = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)  # a buffer would hide a stop

@@ -36,9 +36,9 @@ class Options:
         for name, kind in _CHOICES.items():
             if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise UserError(f'unknown {name} "{value}"; {suggest(str(value), choices)}')
-        for name in ("jobs", "devices", "micro_tokens"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise UserError(f"{name} cannot be {value}; use 1 or more")
+        for name, most in (("jobs", 10**5), ("devices", 4096), ("micro_tokens", 10**9)):
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise UserError(f"{name} cannot be {value}; use 1 or more, up to {most:,}")
         if self.executor != "slurm" and (given := [*self.slurm, *["detach"] * self.detach]):
             raise UserError(
                 f'"{given[0]}" is a setting for Slurm; add --executor slurm, or drop it'

@@ -1,8 +1,8 @@
 """How many runs go at once, and on which cores and GPUs."""
 
-import ctypes
 import itertools
 import os
+import resource
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,8 @@ import psutil
 from ablations.config.schema import Config
 from ablations.errors import UserError
 from ablations.launch.options import Options
-from ablations.training.placement import NO_GPU, Slot, working_bytes
+from ablations.training.cards import may_use_gpus
+from ablations.training.placement import Slot, rough_size, working_bytes
 
 SLOT_VARIABLE = "ABLATIONS_SLOT"
 """A command hands each of its W&B agents a part of the machine through this."""
@@ -21,22 +22,41 @@ SLOT_VARIABLE = "ABLATIONS_SLOT"
 _PROCESS_BYTES = {"cpu": 0.6e9, "cuda": 2e9}
 """The libraries alone take this much host memory."""
 _CUDA_CONTEXT_BYTES = 0.8e9
+_BYTES_A_PARAMETER, _LEAST_PROCESS_BYTES = 16, 100_000_000
 _RUNS_A_CARD = 4
 """A small run leaves a GPU idle while Python launches its kernels; others can fill the gaps."""
 
 
-def choose_slots(configs: Sequence[Config], options: Options) -> list[Slot]:
+def choose_slots(
+    configs: Sequence[Config], options: Options, to_train: Sequence[Config] = ()
+) -> list[Slot]:
     """Return a slot for each run that can go at once.
 
-    `configs` are all the plan's runs, done or not, so a rerun gets the same threads.
+    `configs` are all the plan's runs, done or not, so a rerun gets the same threads. Those
+    `to_train` must fit the machine.
     """
     if handed := os.environ.get(SLOT_VARIABLE):
         return [Slot.model_validate_json(handed)]
-    gpus = {} if options.accelerator == "cpu" else _gpus()
-    if options.accelerator in ("cuda", "gpu") and not gpus:
-        raise UserError(NO_GPU)
-    cores = joblib.cpu_count(only_physical_cores=True)
-    return divide_machine(configs, options, cores, _host_bytes(), gpus)
+    gpus = _gpus() if may_use_gpus(options.accelerator) else {}
+    cores, memory = joblib.cpu_count(only_physical_cores=True), _host_bytes()
+    for config in to_train:
+        check_that_it_fits(config, options.devices or 1, memory, gpus)
+    return divide_machine(configs, options, cores, memory, gpus)
+
+
+def check_that_it_fits(config: Config, devices: int, memory: int, gpus: dict[str, int]) -> None:
+    """Refuse a run whose weights, gradients and optimiser alone are too large."""
+    need = _BYTES_A_PARAMETER * rough_size(config)
+    room, place = min(gpus.values(), default=memory), "a GPU" if gpus else "this machine"
+    if not gpus:
+        need = devices * (need + _LEAST_PROCESS_BYTES)
+    if need > room:
+        on = f" on {devices} devices" if devices > 1 and not gpus else ""
+        raise UserError(
+            f"a model of about {rough_size(config):,} parameters needs {need / 1e9:,.1f} GB to "
+            f'train{on}, but {place} has {room / 1e9:,.1f} GB; lower "model.d_model" or '
+            f'"model.layers"{on and " or --devices"}, or use a larger machine'
+        )
 
 
 def divide_machine(
@@ -72,6 +92,7 @@ def divide_machine(
 def _host_bytes() -> int:
     """Return the machine's memory, or less inside a container or a cluster job."""
     limits = [psutil.virtual_memory().total]
+    limits += {resource.getrlimit(resource.RLIMIT_AS)[0]} - {resource.RLIM_INFINITY}
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
         for level in (group, *group.parents):
@@ -82,13 +103,9 @@ def _host_bytes() -> int:
 
 def _gpus() -> dict[str, int]:
     """Return the memory of each GPU that we may use, by its entry in CUDA_VISIBLE_DEVICES."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return {}  # no driver, so no need to wait for torch
     import torch
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count()
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in allowed.split(",")] if allowed else [*map(str, range(count))]
     return {names[i]: torch.cuda.get_device_properties(i).total_memory for i in range(count)}

@@ -13,8 +13,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ablations.config.identity import digest
@@ -31,6 +31,16 @@ _RESERVED_OPTIONS = {
     *("job-name", "ntasks", "ntasks-per-node", "signal", "array"),
     *("output", "no-requeue", "chdir", "clusters", "cluster"),
 }
+_OF_AN_ALLOCATION = (
+    "SLURM_",
+    "SLURMD_",
+    "SBATCH_",
+    "SRUN_",
+    "SALLOC_",
+    "SUBMITIT_",
+    "CUDA_VISIBLE",
+)
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_JWT")
 _SECONDS_FOR_FILES = 90
 """A network file system may show a finished job's record only so much later."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1, 30
@@ -127,7 +137,9 @@ class SlurmExecutor:
                 executor.update_parameters(**self._parameters(job))
                 arguments = job.model_dump_json(), self._slot.model_dump_json()
                 try:
-                    self._queue[job.id] = executor.submit(slurm_job.run_node, *arguments).job_id
+                    with _outside_the_allocation():
+                        submitted = executor.submit(slurm_job.run_node, *arguments)
+                    self._queue[job.id] = submitted.job_id
                 except submitit.core.utils.FailedJobError as error:
                     problem = " ".join(str(error).split())
                     raise UserError(
@@ -138,6 +150,8 @@ class SlurmExecutor:
     def _parameters(self, job: Job) -> dict[str, Any]:
         sbatch = dict(self._sbatch)
         minutes = sbatch.pop("time")
+        # srun does not inherit the job's CPUs in every version of Slurm.
+        cpus = [f"--{key}={sbatch[key]}" for key in ("cpus-per-task",) if key in sbatch]
         return {
             "job_name": self._prefix + job.id,
             "time": minutes,
@@ -147,8 +161,7 @@ class SlurmExecutor:
             "stderr_to_stdout": True,
             "wckey": None,
             "setup": [f"export {name}={value}" for name, value in FORKING_ENVIRONMENT.items()],
-            # srun does not inherit the job's CPUs in every version of Slurm.
-            "srun_args": ["--kill-on-bad-exit", f"--cpus-per-task={sbatch['cpus-per-task']}"],
+            "srun_args": ["--kill-on-bad-exit", *cpus],
             "additional_parameters": sbatch | {"requeue": True},
         }
 
@@ -196,16 +209,36 @@ def _resources(options: Options) -> tuple[Slot, dict[str, Any]]:
     cuda = _has_gpus(sbatch) if options.accelerator == "auto" else options.accelerator != "cpu"
     if cuda and not {"gres", "gpus", "gpus-per-node"} & sbatch.keys():
         sbatch["gres"] = f"gpu:{each}"
-    sbatch.setdefault("cpus-per-task", each * (2 if cuda else 1))
+    if "cpus-per-gpu" not in sbatch:  # Slurm refuses the two together
+        sbatch.setdefault("cpus-per-task", each * (2 if cuda else 1))
+    for key in ("account", "qos"):  # these say who pays, so they outlast an allocation
+        if value := os.environ.get(f"SBATCH_{key.upper()}"):
+            sbatch.setdefault(key, value)
     sbatch |= {"nodes": nodes, "time": _minutes(str(sbatch.get("time", DEFAULT_MINUTES)))}
     accelerator: Any = "cuda" if cuda else "cpu"
     return Slot(accelerator=accelerator, devices=each, micro_tokens=options.micro_tokens), sbatch
 
 
+@contextmanager
+def _outside_the_allocation() -> Iterator[None]:
+    """Hide the variables of a job that this command runs in, which would override a new job's.
+
+    submitit's `clean_env` would also hide those that find the cluster.
+    """
+    names = [name for name in os.environ if name.startswith(_OF_AN_ALLOCATION)]
+    names = [name for name in names if not name.startswith(_OF_THE_CLUSTER)]
+    hidden = {name: os.environ.pop(name) for name in names} if "SLURM_JOB_ID" in names else {}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
 def _test_submission(sbatch: Mapping[str, object]) -> None:
     flags = (f"--{key}" if value is True else f"--{key}={value}" for key, value in sbatch.items())
     try:
-        _slurm("sbatch", "--test-only", "--wrap=true", *flags)
+        with _outside_the_allocation():
+            _slurm("sbatch", "--test-only", "--wrap=true", *flags)
     except UserError as error:
         # It also says this when nodes are down, which a real job would wait for.
         where = [f"--partition={sbatch['partition']}"] if "partition" in sbatch else []

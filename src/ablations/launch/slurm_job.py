@@ -20,7 +20,7 @@ _ENDING = "ending"
 def last_ending(job: Job) -> tuple[str, str]:
     """Return which attempt at the job ended last, and why."""
     with suppress(FileNotFoundError):
-        attempt, _, cause = (job.folder / _ENDING).read_text().partition(" ")
+        attempt, _, cause = (job.folder / _ENDING).read_text("utf-8").partition(" ")
         return attempt, cause
     return "", ""
 
@@ -30,7 +30,8 @@ def run_node(job_json: str, slot_json: str) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR2):  # in place of submitit's handlers
         signal.signal(number, lambda number, _: signals.add(number))
     job, slot = Job.model_validate_json(job_json), Slot.model_validate_json(slot_json)
-    threads = max(1, int(os.environ.get("SLURM_CPUS_PER_TASK", 1)) // slot.devices)
+    a_device = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) // slot.devices
+    threads = a_device or int(os.environ.get("SLURM_CPUS_PER_GPU", 1))
     slot = slot.model_copy(update={"threads": threads})
     os.environ["OMP_NUM_THREADS"] = str(threads)
     slurm_id = os.environ["SLURM_JOB_ID"]
@@ -75,7 +76,7 @@ def _watch(job: Job, signals: set[int], ranks: Ranks) -> str:
         ranks.wait(1)
     # The other nodes' ranks end when training does, while rank 0 goes on to score.
     if not ending_elsewhere() and not (node and (signals or ranks.succeeded())):
-        (job.folder / _ENDING).write_text(f"{attempt} {ending}")
+        (job.folder / _ENDING).write_text(f"{attempt} {ending}", "utf-8")
     return ending
 
 

@@ -53,7 +53,7 @@ def beam_search(model: Transformer, source: Packed, decode: DecodeConfig) -> lis
     it must: at source + `max_extra`.
     """
     decoder, device, beam = IncrementalDecoder(model, source), source.ids.device, decode.beam
-    limits = source.layout.starts.diff() + decode.max_extra
+    limits = source.layout.lengths + decode.max_extra
     mildest_penalty = length_penalty(limits, decode.alpha)
     sentences = len(limits)
     best: list[list[int]] = [[] for _ in range(sentences)]

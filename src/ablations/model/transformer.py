@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from ablations.config.schema import ModelConfig
 from ablations.config.tokens import BOS, MAX_PIECES
+from ablations.errors import UserError
 from ablations.model import fast, plugins
 from ablations.model.cache import KeyValueCache
 from ablations.model.numerics import at_least_fp32, to_matmul_dtype
@@ -408,6 +409,17 @@ class Transformer(nn.Module):
 
 
 def count_parameters(config: ModelConfig, vocab_size: int) -> int:
-    """Count them without allocating them, unless a plug-in may need real tensors."""
-    with torch.device("cpu" if config.plugins else "meta"), torch.random.fork_rng(devices=[]):
-        return sum(weight.numel() for weight in Transformer(config, vocab_size).parameters())
+    """Count them without allocating them, in one layer of each stack."""
+
+    def size(module: nn.Module) -> int:
+        return sum(weight.numel() for weight in module.parameters())
+
+    shallow = config.model_copy(update={"encoder_layers": 1, "decoder_layers": 1})
+    try:
+        with torch.device("meta"):
+            model = Transformer(shallow, vocab_size)
+    except UserError:  # a plug-in may need real tensors
+        with torch.random.fork_rng(devices=[]):
+            model = Transformer(shallow, vocab_size)
+    stacks = zip((model.encoder, model.decoder), config.depths, strict=True)
+    return size(model) + sum((layers - 1) * size(stack) for stack, layers in stacks)

@@ -63,7 +63,9 @@ def run_sweep(
         drawn = sum(OPEN_AT_ONCE * max(1, len(search.seeds)) for search in plan.searches)
         executor = SlurmExecutor(plan.study, options.jobs or len(plan.jobs) + drawn, options)
     elif queue or plan.searches:
-        executor = LocalExecutor(choose_slots(all_configs(plan), options), options.extensions)
+        to_train = [job.config for job in queue if not job.weights.exists()]
+        slots = choose_slots(all_configs(plan), options, to_train)
+        executor = LocalExecutor(slots, options.extensions)
     storage = Storage(plan, options.storage)
     preflight(plan, retry=options.retry)
     plan.save()

@@ -27,8 +27,8 @@ from ablations.sweeps import designs
 from ablations.sweeps.bases import base_of, check_base, refuse_unused_extra, variant
 from ablations.sweeps.files import Sweep
 
-DEFAULT_SEEDS = 3
-_TRIES, _EXAMPLES = 1000, 32
+DEFAULT_SEEDS, MOST_SEEDS, MOST_RUNS = 3, 1000, 100_000
+_TRIES, _EXAMPLES, _SURVEYED = 1000, 32, 200
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +84,10 @@ def plan_sweeps(study: Study, base: Base, sweeps: Iterable[Sweep], seeds: int | 
         rounds = [] if own_axis else [*range(1, (seeds or DEFAULT_SEEDS) + 1)]
         if sweep.is_search:
             configs = examples(sweep, base.written)  # refuses what cannot be drawn
+            _warn_if_mostly_invalid(sweep, base.written)
             searches.append(search_of(study, base, sweep, rounds))
         else:
+            _refuse_too_many_runs(sweep, len(rounds))
             rows = rows_of(base, sweep)
             configs = [row.config for row in rows]
             if sweep.design.tune:
@@ -109,6 +111,16 @@ def plan_sweeps(study: Study, base: Base, sweeps: Iterable[Sweep], seeds: int | 
         [*{j.id: j for j in tuning}.values()],
     )
     return Plan(study, base, jobs, grids, searches, by_name, seeds, tuning, awaits_tuning)
+
+
+def _refuse_too_many_runs(sweep: Sweep, seeds: int) -> None:
+    rows = 2 ** len(sweep.design.named) if sweep.design.kind == "factorial" else len(sweep.draws)
+    tried = math.prod(map(len, sweep.design.tune.values())) if sweep.design.tune else 0
+    if (runs := rows * (seeds + tried)) > MOST_RUNS:
+        raise UserError(
+            f'the {runs:,} runs of "{sweep.name}" are over the limit of {MOST_RUNS:,}; use fewer '
+            "seeds or values"
+        )
 
 
 def _tune(
@@ -244,6 +256,21 @@ def examples(sweep: Sweep, base: Config) -> list[Config]:
 
     listed = [{key: choice} for key, axis in axes.items() for choice in axis.get("choices", ())]
     return [example(fixed) for fixed in (*listed, *[dict[str, Any]()] * _EXAMPLES)]
+
+
+def _warn_if_mostly_invalid(sweep: Sweep, base: Config) -> None:
+    generator, causes = random.Random(0), []
+    for _ in range(_SURVEYED):
+        try:
+            variant(base, sweep.changes(sweep.point(_draw_uniformly(sweep.axes, generator))))
+        except UserError as error:
+            causes.append(str(error))
+    if len(causes) > _SURVEYED / 2:
+        log.warning(
+            'about %d%% of the points of "%s" are invalid, and each counts towards "run_cap"; '
+            "narrow its parameters. For example, %s",
+            *(100 * len(causes) // _SURVEYED, sweep.name, causes[0]),
+        )
 
 
 def _draw_uniformly(

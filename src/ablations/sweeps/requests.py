@@ -21,7 +21,7 @@ from ablations.store import sharing
 from ablations.store.records import Study
 from ablations.sweeps.bases import base_of, choose_base, pinned
 from ablations.sweeps.files import Sweep, SweepSource, read_sweeps
-from ablations.sweeps.planning import Plan, plan_run, plan_sweeps
+from ablations.sweeps.planning import MOST_SEEDS, Plan, plan_run, plan_sweeps
 from ablations.sweeps.states import configs_to_train, unfinished
 from ablations.sweeps.storage import Storage
 
@@ -43,8 +43,8 @@ def sweeps(
     storage: str | None = None,
 ) -> Plan:
     """Plan some sweeps. The overrides make a new base."""
-    if seeds is not None and seeds < 1:
-        raise UserError(f"seeds cannot be {seeds}; use 1 or more")
+    if seeds is not None and not 1 <= seeds <= MOST_SEEDS:
+        raise UserError(f"seeds cannot be {seeds}; use 1 or more, up to {MOST_SEEDS:,}")
     files = read_sweeps(names)
     if not files:
         raise UserError('name a sweep, such as "heads" or "table3"')

@@ -23,7 +23,7 @@ from ablations.stats.verdicts import MIN_SEEDS, Judgement
 from ablations.store.records import Failure
 from ablations.store.settling import Rule, extend_rules, read_rules
 from ablations.sweeps.estimates import estimate
-from ablations.sweeps.planning import Plan, job_of, seed_axis
+from ablations.sweeps.planning import MOST_SEEDS, Plan, job_of, seed_axis
 from ablations.sweeps.progress import duration
 
 Rules = dict[Config, Rule]
@@ -78,8 +78,10 @@ class Settling:
             if place := seed_axis(plan.sweeps[grid.name]):
                 raise UserError(f"{place}: this sweep sets the seeds itself; drop --settle")
         first = max(MIN_SEEDS, *plan.grids[0].seeds)
-        if max_seeds is not None and max_seeds < first:
-            raise UserError(f"--max-seeds cannot be {max_seeds}; use {first} or more")
+        if max_seeds is not None and not first <= max_seeds <= MOST_SEEDS:
+            raise UserError(
+                f"--max-seeds cannot be {max_seeds}; use {first} or more, up to {MOST_SEEDS:,}"
+            )
         most = max_seeds or max(sequential.MAX_SEEDS, first)
         return Settling(plan, options, look, most, time.monotonic() + _seconds(budget))
 

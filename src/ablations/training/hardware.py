@@ -17,10 +17,10 @@ import torch
 
 from ablations.config.schema import Config, ModelConfig
 from ablations.config.sources import read_code
-from ablations.errors import UserError
 from ablations.model import fast
 from ablations.model.numerics import set_numerics
-from ablations.training.placement import NO_GPU, Rank
+from ablations.training.cards import may_use_gpus
+from ablations.training.placement import Rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALONE = Rank()
@@ -42,6 +42,7 @@ class Hardware(NamedTuple):
         _keep_freed_memory()
         device, precision = torch.device(accelerator), config.train.precision
         if device.type == "cuda":
+            may_use_gpus("cuda")  # on a cluster, no command has seen this node's cards
             device = torch.device("cuda", rank.local)
             torch.cuda.set_device(device)
         if precision == "auto":
@@ -67,10 +68,7 @@ class Hardware(NamedTuple):
 def choose_device(accelerator: str) -> torch.device:
     """Choose for work in the command's own process, and set torch up as for a run."""
     set_numerics(torch.get_num_threads())
-    cuda = accelerator != "cpu" and torch.cuda.is_available()
-    if accelerator in ("cuda", "gpu") and not cuda:
-        raise UserError(NO_GPU)
-    return torch.device("cuda" if cuda else "cpu")
+    return torch.device("cuda" if may_use_gpus(accelerator) else "cpu")
 
 
 def dropout_generator(device: torch.device) -> torch.Generator:

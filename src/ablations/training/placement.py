@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict
 from ablations.config.schema import Config
 
 Accelerator = Literal["cpu", "cuda"]
-NO_GPU = "--accelerator cuda: torch finds no GPU here; use --accelerator cpu"
 
 
 class Slot(BaseModel):

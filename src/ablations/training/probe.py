@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-from ablations.config.schema import Config
+from ablations.config.schema import Config, ModelConfig
 from ablations.config.tokens import EOS
 from ablations.model.packing import Packed
 from ablations.training.datamodule import Batch
@@ -16,6 +16,8 @@ from ablations.training.placement import Slot, rough_size
 _SECONDS, _LENGTH = 1.0, 20
 _LARGEST = {"cpu": 2e9, "cuda": 5e11}
 """Beyond this many parameters times tokens in a step, time is proportional to both."""
+_MOST_PARAMETERS = 50_000_000
+"""For a model whose one layer is larger, a layer of the paper's stands in."""
 
 
 def seconds_for_work(config: Config, slot: Slot) -> float:
@@ -24,6 +26,8 @@ def seconds_for_work(config: Config, slot: Slot) -> float:
     if rough_size(config) * config.train.batch_tokens > largest:
         shallow = config.model.model_copy(update={"encoder_layers": 1, "decoder_layers": 1})
         config = config.model_copy(update={"model": shallow})
+    if rough_size(config) > _MOST_PARAMETERS:
+        config = Config(model=ModelConfig(layers=1), train=config.train, extra=config.extra)
     tokens = min(config.train.batch_tokens, max(256, largest / rough_size(config)))
     count = max(1, int(tokens) // _LENGTH)
     ids = np.random.default_rng(0).integers(EOS, config.data.vocab_size, (count, _LENGTH))
