@@ -181,6 +181,7 @@ def test_the_rough_size_follows_every_factor():
         ({"model.kv_heads": 8, "model.encoder_layers": 3, "model.max_relative": 4}, {}),
         ({"model.kv_heads": "x1/4"}, {"model.kv_heads": 2}),
         ({"model.encoder_layers": 2, "model.decoder_layers": "x2/3"}, {"model.layers": 2}),
+        ({"model.layers": 1, "model.encoder_layers": 3}, {"model.decoder_layers": 1}),
         ({"train.peak_lr": 0.01, "train.lr_scale": 2}, {"train.peak_lr": 0.01}),
         ({"train.optimizer": "a:B", "train.beta1": 0.5}, {"train.optimizer": "a:B"}),
         ({"extra.size": 2.0, "extra.other": None}, {"extra.size": 2}),

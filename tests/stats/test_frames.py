@@ -122,3 +122,9 @@ def test_it_needs_no_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_seed_is_the_same_however_its_number_is_written():
+    rows = [("base", "1", 1), ("base", "2", 2), ("new", "1.0", 3), ("new", "1", 5)]
+    with pytest.raises(UserError, match="is a duplicate"):
+        ablations.judge(pd.DataFrame(rows, columns=["variant", "seed", "score"]), "base")

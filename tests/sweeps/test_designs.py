@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from commands import run, write_tiny
@@ -130,6 +131,41 @@ def test_a_change_may_be_matched_by_itself_and_later_rungs_keep_that():
     assert [job.config.model.d_ff for job in jobs] == [256] * 3 + [170] * 6
 
 
+@pytest.mark.parametrize("kind", ["ladder", "factorial"])
+def test_a_matched_change_keeps_the_size_of_what_it_is_added_to(kind):
+    changes = {"wide": {"model.d_model": 128, "model.d_ff": 600}}
+    changes["SwiGLU"] = CHANGES["SwiGLU"] | {"match": {"params": "model.d_ff"}}
+    both = planned(design(kind, changes=changes), seeds=1).jobs[-1].config.model
+    assert (both.d_model, both.d_ff) == (128, pytest.approx(400, abs=1))
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [
+        {"encoder_layers": [2, 3], "decoder_layers": [2, 3]},
+        {"encoder_layers": [1, 2], "decoder_layers": [1, 2]},
+        {"layers": [2, 4], "decoder_layers": [1, 2]},
+        {"heads": [4, 8], "kv_heads": [2, 4]},
+    ],
+    ids=str,
+)
+def test_keys_that_follow_another_get_their_interaction_too(axes):
+    parameters = {f"model.{key}": {"values": values} for key, values in axes.items()}
+    table = rows({"name": "mine", "method": "grid", "parameters": parameters})
+    scores = (
+        table.bleu.tolist() if len(table) == 4 else [*table.bleu, ablations.table3("toy").bleu[0]]
+    )
+    assert abs(effects().delta.item()) == pytest.approx(abs(np.dot(scores, [1, -1, -1, 1])))
+
+
+def test_a_key_that_has_no_effect_in_any_row_gets_a_warning(caplog):
+    changes = {"AdamW": {"train.optimizer": "torch.optim:AdamW", "train.beta2": 0.95}}
+    planned(design("add_one", changes=changes | {"beta": {"train.beta2": 0.5}}))
+    assert not caplog.text
+    planned(design("add_one", changes=changes))
+    assert '"train.beta2" has no effect' in caplog.text
+
+
 def test_a_change_that_base_has_already_gets_no_row(caplog):
     table = rows(design("ladder", changes={"pre": {"model.norm": "pre"}} | CHANGES))
     assert table.against.to_dict() == {"RMSNorm": "base", "SwiGLU": "RMSNorm", "RoPE": "SwiGLU"}
@@ -212,6 +248,9 @@ def test_settling_gives_seeds_to_an_open_rung_and_to_the_one_before_but_not_to_b
         ),
         ("design: ladder\nchanges: {a: {model.heads: 2}}\nGRID", 'with this "parameters"'),
         ("GRID\nbaseline: {model.heads: 4}", ':3: a sweep has no "baseline"; choose the base'),
+        ("GRID\nbase_config: big", 'a sweep has no "base_config"'),
+        ("GRID\nmatch: {params: model.d_ff}\nnotes: hello", 'unknown key "notes"'),
+        ("GRID\nmatch: {params: model.dff}", 'did you mean "model.d_ff"'),
         ("GRID\nmatch: model.d_ff", ':3: "match" names one key'),
         ("GRID\nmatched: {params: model.d_ff}", 'did you mean "match"'),
         ("GRID\nmatch: {params: model.d_ff}", ':3: no "model.d_ff" gives .* the nearest is'),

@@ -122,6 +122,7 @@ def add_released(seed, finished):
     """Store a run as the first release did: with a hash of the file, and no code in its id."""
     plan = planned(grid(), study="s", seeds=seed)
     plan.base.plugins.clear()
+    plan.base.first_seen.clear()
     plan.save()
     base, job = plan.jobs[-2:]
     add_record(plan, base)
@@ -142,6 +143,23 @@ def test_released_records_count_while_their_file_matches_and_are_never_pooled_ot
     assert (train(seeds=2), seeds()) == (["idea seed=2"], [2, 2])
     edit("idea.py", "A thought", "An idea")  # seed 2 is now stored twice
     assert (train(seeds=2), seeds()) == ([], [2, 2])
+
+
+def test_a_released_record_goes_stale_with_a_module_that_its_file_imports():
+    add_released(1, "2020")
+    assert train(seeds=2) == ["base seed=2", "idea seed=2"]
+    edit("helper.py", "1", "-1")
+    assert seeds() == [2, 0]
+    assert train(seeds=2) == ["idea seed=1", "idea seed=2"]
+    edit("helper.py", "-1", "1")
+    assert (train(seeds=2), seeds()) == ([], [2, 2])
+
+
+def test_an_inherited_version_hides_no_edit():
+    edit("idea.py", "class Idea(nn.Module):", "class Old(nn.Module): version = 1\nclass Idea(Old):")
+    train()
+    edit("helper.py", "1", "-1")
+    assert train() == ["idea seed=1"]
 
 
 def test_a_free_key_is_in_the_id_and_the_table_only_where_a_plug_in_names_it():
@@ -177,6 +195,7 @@ def test_an_installed_class_is_a_plug_in_too():
     sweep = {"design": "add_one", "changes": {"SGD": {"train.optimizer": "torch.optim:SGD"}}}
     plan = planned(sweep, overrides=["extra.momentum=0.9"], seeds=1)
     assert plan.jobs[1].variant == "optimizer=torch.optim:SGD momentum=0.9"
+    assert plan.jobs[1].code == {"torch.optim:SGD": "version torch"}
     requests.preflight(plan, retry=False)
 
 

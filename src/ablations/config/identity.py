@@ -41,7 +41,7 @@ def _as_compared(value: Any) -> Any:
     """A free key has no type, and 1 and 1.0 are the same config."""
     if isinstance(value, tuple):
         return list(map(_as_compared, value))
-    return int(value) if not isinstance(value, str) and value % 1 == 0 else value
+    return int(value) if isinstance(value, int | float) and value % 1 == 0 else value
 
 
 def variant_of(config: Config) -> Config:

@@ -93,7 +93,8 @@ class PluggableSection(Section):
         """Return the keys that could stay as in `base`, to no effect."""
         resolved = section = self.resolved()
         needless = []
-        for key, value in reversed(list(base)):
+        # The depths follow `layers`, and a window's place counts only with a window.
+        for key, value in sorted(list(base)[::-1], key=lambda pair: pair[0] != "layers"):
             if value != getattr(section, key) and key not in ("d_k", "d_v"):
                 kept = section.model_copy(update={key: value})
                 if kept.resolved() == resolved:
@@ -331,12 +332,14 @@ class ModelConfig(PluggableSection):
     def resolved(self) -> Self:
         """Return the one form of all the ways of writing the same model.
 
-        d_k and d_v are numbers, and keys that have no effect are at their defaults.
+        d_k and d_v are numbers, unequal depths are both given, and keys that have no effect are at
+        their defaults.
         """
         (d_k, d_v), (encoder, decoder) = self.head_sizes, self.depths
-        sizes = {"d_k": d_k, "d_v": d_v}
+        sizes: dict[str, int | None] = {"d_k": d_k, "d_v": d_v, "layers": decoder}
+        sizes |= {"encoder_layers": encoder, "decoder_layers": decoder}
         if encoder == decoder:
-            sizes["layers"] = encoder
+            sizes |= {"encoder_layers": None, "decoder_layers": None}
         return PluggableSection.resolved(self.model_copy(update=sizes))
 
     def _ignored(self) -> set[str]:
@@ -349,8 +352,7 @@ class ModelConfig(PluggableSection):
             ignored |= {"window_in", "window"} if self.window_in == "encoder" else {"window_in"}
         if self.window is None:
             ignored.add("window_in")
-        followers = self.null_values().items()
-        return ignored | {key for key, null in followers if getattr(self, key) == null}
+        return ignored | {"kv_heads"} if self.kv_heads == self.heads else ignored
 
     def null_values(self) -> dict[str, int]:
         """Return what null stands for, in the keys that follow another."""

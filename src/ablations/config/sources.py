@@ -44,7 +44,10 @@ def read_code(reference: str) -> Code | None:
 
 def load_code(reference: str, key: str) -> Code:
     """Import the plug-in, and return what it is known by."""
-    version = getattr(load_current(reference, f'"{key}"'), "version", None)
+    kind = load_current(reference, f'"{key}"')
+    if reference.partition(":")[0].partition(".")[0] == "torch":  # as with the built-in parts
+        return Code(f"{_VERSION}torch", None)
+    version = getattr(kind, "__dict__", {}).get("version")  # an inherited one would hide edits
     if (code := read_code(reference)) is None:  # it is compiled, or has no file at all
         file = getattr(sys.modules[reference.partition(":")[0]], "__file__", None)
         code = Code(*[_hash_of_file(Path(file)) if file else "none"] * 2)

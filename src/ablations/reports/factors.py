@@ -90,7 +90,11 @@ def _factor_keys(results: Results, rows: list[int]) -> list[str]:
 
 def level_of(results: Results, row: int, keys: Sequence[str]) -> Level:
     """Return a row's values, with lists as text so that every one can be hashed."""
-    values = map(results.variants[row].config.flat().get, keys)
+    config = results.variants[row].config
+    settings = config.flat()
+    for name, null in config.model.null_values().items():
+        settings[f"model.{name}"] = settings[f"model.{name}"] or null
+    values = map(settings.get, keys)
     return tuple(str(value) if isinstance(value, list) else value for value in values)
 
 

@@ -72,14 +72,12 @@ def differences(results: Results) -> Plot | None:
         grid[0].grid(axis="y", visible=False)
         names = [name for name in (*_VERDICT_STYLES, _PAPERS) if name in legend]
         figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=5)
-        set_title(figure, f"Differences from base, on {results.set_description}")
+        set_title(figure, f"{results.differences_title}, on {results.set_description}")
 
     caption = (
-        "Differences from base with 95% intervals, coloured by verdict. The shaded band is the "
-        "margin for same."
+        f"{results.differences_title} with 95% intervals, coloured by verdict. The shaded band is "
+        "the margin for same."
     )
-    if any(row["against"] != "base" for row in shown):
-        caption += " A row of a design or of a tuned sweep is from its own reference."
     if any(row["paper"] for row in shown):
         caption += " Diamonds are the paper's differences, from one run a row on WMT14."
     caption += _truncation(len(shown), len(compared), "rows") + _marks(shown)

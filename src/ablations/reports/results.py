@@ -89,6 +89,11 @@ class Results:
         return describe_set(self.base, self.split)
 
     @property
+    def differences_title(self) -> str:
+        has_others = any(variant.against for variant in self.variants)
+        return "Differences from each row's reference" if has_others else "Differences from base"
+
+    @property
     def dev_sets(self) -> Sequence[str]:
         """Return the named sets that the sentences are from, if there are several."""
         return _dev_sets(self.base, self.split)
@@ -288,6 +293,8 @@ def _summary(variant: Variant, base: Variant) -> Row:
         "note": ", ".join(notes) or None,
         **{name: settings[key] for name, key in _SETTINGS.items()},
     }
+    if len(set(variant.config.model.depths)) > 1:
+        row["layers"] = None
     if not (variant.against or variant.tuned) and (paper := paper_row(base.config, variant.config)):
         row |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
     if not runs:

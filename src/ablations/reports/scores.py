@@ -1,6 +1,7 @@
 """The table of verdicts on a CSV file of scores, which any program may have made."""
 
 import csv
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,8 @@ from ablations.errors import UserError
 from ablations.reports import formatting
 from ablations.reports.writers import Table
 from ablations.stats import frames
+
+_HEADER = re.compile(r"(^|[,;\t|])\W*variant\W*([,;\t|]|$)", re.IGNORECASE)
 
 
 def judge_file(path: Path, base: str, margin: float | None, *, lower_is_better: bool) -> Table:
@@ -46,7 +49,8 @@ def judge_file(path: Path, base: str, margin: float | None, *, lower_is_better: 
 def _read(path: Path) -> pd.DataFrame:
     """Return the fields as text, by the number of their line. Empty rows are left out."""
     lines = list(read_lines(path))
-    start = next((n for n, line in enumerate(lines) if "variant" in line.lower()), 0)
+    headers = (n for n, line in enumerate(lines) if _HEADER.search(line))
+    start = next(headers, 0)
     delimiter = max(",;\t|", key="".join(lines[start : start + 1]).count)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     rows = {}

@@ -33,6 +33,7 @@ _REMARK_WIDTH = 20  # that of an interval
 def table3(results: Results) -> Table:
     rows, settings, scores = results.rows(), _settings(results), _scores(results)
     groups, labels = [formatting.group(row) for row in rows], _labels(results)
+    settings |= {name: column for name, column in _tuned(results).items() if name not in settings}
     table = Table(
         f'Table 3 of the study "{results.study.name}", on {results.set_description}',
         results.frame,
@@ -45,7 +46,7 @@ def table3(results: Results) -> Table:
     varied = {name: column for name, column in settings.items() if any(column[1:])}
     first_of_group = ["" if group == above else group for above, group in pairwise(["", *groups])]
     short = _for_terminal(table, {"group": first_of_group} | varied | scores)
-    if labels or len(split_columns(short, TERMINAL_WIDTH)) > 1:
+    if labels or _tuned(results) or len(split_columns(short, TERMINAL_WIDTH)) > 1:
         # A name says what the settings would, and the verdict must be in the first grid.
         names = {"variant": [formatting.name(row) for row in rows]} | _tuned(results)
         costs = {name: scores.pop(name) for name in ("params", "cost")}
@@ -83,7 +84,7 @@ def differences_table(results: Results) -> Table:
         f"{formatting.same(*results.metrics)}"
     )
     table = Table(
-        f'Differences from base in "{results.study.name}": {results.set_description}',
+        f'{results.differences_title} in "{results.study.name}": {results.set_description}',
         results.frame[csv_columns],
         cells,
         text_columns=[
@@ -161,18 +162,20 @@ def _labels(results: Results) -> Columns:
         "label": [each.own_label or "" for each in variants],
         "against": [variants[each.against].label if each.against else "" for each in variants],
     }
-    return {name: column for name, column in columns.items() if any(column)} | _tuned(results)
+    return {name: column for name, column in columns.items() if any(column)}
 
 
 def _tuned(results: Results) -> Columns:
-    """Return the value of each tuned key, in base and in the rows that it was tuned for."""
+    """Return the value of each tuned or matched key, in base and in the rows of its sweep."""
     variants = results.variants
     return {
         short_key(key): [
-            formatting.setting(each.config.flat().get(key)) if key in each.tuned or not row else ""
+            formatting.setting(each.config.flat().get(key))
+            if key in (*each.tuned, *each.matched) or not row
+            else ""
             for row, each in enumerate(variants)
         ]
-        for key in dict.fromkeys(key for each in variants for key in each.tuned)
+        for key in dict.fromkeys(key for each in variants for key in (*each.tuned, *each.matched))
     }
 
 
@@ -180,6 +183,9 @@ def _settings(results: Results) -> Columns:
     """Return the paper's columns of settings, blank where as in base, and one for all others."""
     base, *others = results.variants
     shown = [base.config.flat(), *(differences(base.config, each.config) for each in others)]
+    for values, each in zip(shown, results.variants, strict=True):
+        if len(set(each.config.model.depths)) > 1:  # the other changes give its depths
+            values.pop("model.layers", None)
     columns = {
         name: [formatting.setting(values[key]) if key in values else "" for values in shown]
         for key, name in _PAPERS_SETTINGS.items()

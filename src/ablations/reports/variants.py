@@ -373,7 +373,7 @@ class _Finder:
 
     def __init__(self, study: Study) -> None:
         self._study, self._base = study, study.base()
-        self._records, _ = read_records(study)
+        self._records, self._stale = read_records(study)
         by_config = defaultdict(list)
         for record in self._records:
             by_config[variant_of(record.config)].append(record)
@@ -413,6 +413,8 @@ class _Finder:
         if len(in_sweep) == 1:  # such as big
             return in_sweep[0]
         advice = suggest(name, list(named)[:40]) if named else "it has no finished run at all"
+        if self._stale:
+            advice += f" ({self._stale} record(s) are stale, since their code or data has changed)"
         raise UserError(f'the study "{self._study.name}" has no finished run of "{name}"; {advice}')
 
     def _config(self, overrides: str) -> Config:

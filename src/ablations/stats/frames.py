@@ -68,6 +68,9 @@ def _checked(frame: pd.DataFrame) -> pd.DataFrame:
     for key in keys:
         if (missing := frame[key].isna()).any():
             raise UserError(f"{first(missing)[0]} has no {key}; fill that in, or remove it")
+        if key == "seed":  # 1 and 1.0 are one seed
+            numbers = pd.to_numeric(frame[key], errors="coerce")
+            frame = frame.assign(**{key: numbers}) if numbers.notna().all() else frame
     scores = pd.to_numeric(frame["score"], errors="coerce").to_numpy(float, na_value=np.nan)
     if (invalid := ~np.isfinite(scores)).any():
         place, row = first(invalid)

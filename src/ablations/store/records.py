@@ -47,6 +47,9 @@ class Base(Stored):
     plugins: dict[str, Code] = Field(default_factory=dict)
     """This is the code of each plug-in, as of the last command that planned a run with it."""
 
+    first_seen: dict[str, str | None] = Field(default_factory=dict)
+    """By the hash of a layer's file, this is its whole code when that file was first planned."""
+
     @property
     def written(self) -> Config:
         """Variants are made from this config."""
@@ -61,8 +64,11 @@ class Base(Stored):
         if (outcome.recipe, outcome.fingerprint) != (self.recipe, self.fingerprint):
             return False
         if isinstance(outcome, Record) and outcome.lacks_code:
-            layer = outcome.config.model.encoder_layer
-            return layer in self.plugins and self.plugins[layer].file == outcome.layer_source
+            code = self.plugins.get(outcome.config.model.encoder_layer)
+            if code is None or code.file != outcome.layer_source:
+                return False
+            # Its hash leaves out the modules that the file imports, which may have changed since.
+            return self.first_seen.get(str(code.file), code.identity) == code.identity
         return outcome.lacks_code or outcome.code == self.code_of(outcome.config)
 
 
@@ -271,7 +277,7 @@ class Study:
         if self.exists():
             old = self.base()
             kept = {"revisions": old.revisions, "plugins": old.plugins | base.plugins}
-            base = base.model_copy(update=kept)
+            base = base.model_copy(update=kept | {"first_seen": base.first_seen | old.first_seen})
         write_json(self.results / "study.json", base)
 
     def save_grid(self, grid: Grid) -> None:

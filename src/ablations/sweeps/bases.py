@@ -157,6 +157,26 @@ def variant(base: Config, changes: Sequence[Change]) -> Config:
     return _without_unused_extra(pinned(apply_changes(base, changes), changes)).resolved()
 
 
+def warn_of_ignored_keys(base: Config, rows: Sequence[Sequence[Change]]) -> None:
+    """Warn of a key that the other settings leave without effect in every row that changes it."""
+    effective, ignored = set[str](), dict[str, Change]()
+    for changes in rows:
+        for change in (change for change in changes if change.key not in effective):
+            try:
+                others = [other for other in changes if other is not change]
+                with_it, without = (apply_changes(base, each) for each in (changes, others))
+            except UserError:  # the row needs it
+                effective.add(change.key)
+                continue
+            if with_it.resolved() != without.resolved():
+                effective.add(change.key)
+            elif with_it != without:
+                ignored.setdefault(change.key, change)
+    for key in ignored.keys() - effective:
+        message = '%s: "%s" has no effect beside the other settings, so it makes no row differ'
+        log.warning(message, ignored[key].place, key)
+
+
 def _free_keys(config: Config) -> set[str]:
     """Return the names of the free keys that the config's plug-ins take."""
     kinds = (sources.load_current(name, f'"{key}"') for key, name in config.plugins.items())
@@ -179,7 +199,9 @@ def refuse_unused_extra(changes: Iterable[Change], configs: Iterable[Config]) ->
     for key, _, place in free:
         if (name := key.removeprefix("extra.")) not in taken:
             close = closest(name, taken)
-            advice = f'did you mean "extra.{close}"?' if close else "add it to one, or drop the key"
+            advice = (
+                f'did you mean "extra.{close}"?' if close else "add it to one by name, or drop it"
+            )
             raise UserError(f'{place}: no plug-in\'s constructor names "{key}"; {advice}')
 
 

@@ -46,6 +46,11 @@ class Design(NamedTuple):
         return not (self.kind or self.match or self.tune)
 
     @property
+    def matched_keys(self) -> list[str]:
+        matches = self.match, *(each.match for each in self.named.values())
+        return list(dict.fromkeys(match.key for match in matches if match))
+
+    @property
     def changes(self) -> list[Change]:
         groups = (*(each.changes for each in self.named.values()), *self.tune.values())
         return [change for group in groups for change in group]
@@ -129,20 +134,27 @@ def expand(design: Design, points: Sequence[list[Change]], make: Make) -> list[R
     rows = _design_rows(design, make) if design.kind else [Row(p, make(p)) for p in points]
     if not design.match:
         return rows
-    matched = (_matched(row.changes, design.match, make, row.label) for row in rows)
+    for row in rows:  # an unknown key is refused, and so is one that a row sets itself
+        make([*row.changes, design.match._replace(value="x1")])
+    matched = (_matched(row.changes, design.match, make, row.label, make([])) for row in rows)
     return [replace(r, changes=c, config=make(c)) for r, c in zip(rows, matched, strict=True)]
 
 
 def _design_rows(design: Design, make: Make) -> list[Row]:
-    named = {
-        name: _matched(each.changes, each.match, make, name) if each.match else each.changes
-        for name, each in design.named.items()
-    }
+    named = design.named
 
     def row(label: str, names: Sequence[str], against: int | None = None) -> Row:
-        changes = [change for name in names for change in named[name]]
-        if design.kind == "ladder":  # a later rung may set a key again
-            changes = list({change.key: change for change in changes}.values())
+        """A matched change keeps the size of what it joins, so outside a ladder it comes last."""
+        is_ladder, changes = design.kind == "ladder", list[Change]()
+        for name in sorted(names, key=lambda name: not is_ladder and bool(named[name].match)):
+            own, match, _ = named[name]
+            before = changes
+            replaced = {change.key for change in own} if is_ladder else set()
+            changes = [*(change for change in before if change.key not in replaced), *own]
+            if match and match.key not in {change.key for change in own}:
+                changes = _matched(changes, match, make, name, like=make(before))
+            elif match:
+                make([*changes, match])  # refuses the key, which is set twice
         return Row(changes, make(changes), label, against, names)
 
     def has_effect(name: str, new: Row, old: Config) -> bool:
@@ -178,15 +190,17 @@ def _design_rows(design: Design, make: Make) -> list[Row]:
     return rows
 
 
-def _matched(changes: list[Change], match: Change, make: Make, label: str | None) -> list[Change]:
-    """Add the value of the key that gives base's parameters, unless the changes have those."""
-    wanted, config = parameters_of(make([])), make(changes)
+def _matched(
+    changes: list[Change], match: Change, make: Make, label: str | None, like: Config
+) -> list[Change]:
+    """Set the key to give the parameters of `like`, unless the changes give those as they are."""
+    wanted, config = parameters_of(like), make(changes)
+    if type(start := config.flat().get(match.key)) is not int:
+        raise UserError(f'{match.place}: "match" moves a whole number, such as model.d_ff')
     if abs(parameters_of(config) / wanted - 1) <= TOLERANCE:
         return changes
     name = f'"{label}"' if label else " ".join(f"{key}={value}" for key, value, _ in changes)
-    make([*changes, match._replace(value="x1")])  # refuses an unknown key, or one that is set
-    if type(start := config.flat().get(match.key)) is not int:
-        raise UserError(f'{match.place}: "match" moves a whole number, such as model.d_ff')
+    changes = [change for change in changes if change.key != match.key]
 
     @cache
     def at_least(value: int) -> tuple[int, int]:
@@ -204,7 +218,7 @@ def _matched(changes: list[Change], match: Change, make: Make, label: str | None
     count, value = min(near, key=lambda each: abs(each[0] - wanted))
     if abs(count / wanted - 1) > TOLERANCE:
         raise UserError(
-            f'{match.place}: no "{match.key}" gives {name} the {wanted:,} parameters of base; the '
+            f'{match.place}: no "{match.key}" gives {name} the {wanted:,} parameters it needs; the '
             f"nearest is {count:,}, at {value}; match another key, or give that row its own sweep"
         )
     return [*changes, match._replace(value=value)]

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,21 +27,18 @@ MAX_POINTS = 10_000
 _BUNDLES = {"table3": [*GROUPS], "all": [*SWEEPS]}
 _METHODS = ("grid", "random", "bayes")
 _READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap", *designs.KEYS)
-# Whoever writes one of these asks another question than the sweep would answer without it.
+# Whoever writes a key with one of these words asks another question than the sweep would answer.
 _WAYS_OUT = {
-    **dict.fromkeys(
-        ("baseline", "base", "control", "config", "extends", "fixed", "overrides"),
-        "choose the base with --config or with key=value arguments",
+    r"base|baselines?|controls?|config|extends|defaults?|fixed|overrides?": (
+        "choose the base with --config or with key=value arguments"
     ),
-    **dict.fromkeys(
-        ("against", "reference", "compare", "ablate"),
-        'a "design" says what each row is judged against',
+    r"against|reference|compare|ablate|match|tuning": (
+        'a "design" says what each row is judged against, and "match" and "tune" make it fair'
     ),
-    **dict.fromkeys(
-        ("include", "exclude", "conditions", "constraints"),
-        'list the rows that you want under "changes", or as the values of one parameter',
+    r"include|exclude|conditions?|constraints?": (
+        'list the rows that you want under "changes", or as the values of one parameter'
     ),
-    "seeds": "use --seeds N",
+    r"seeds|margin|settle": "that is an option of the command, such as --seeds 5",
 }
 _ONLY_FOR_WANDB = (
     *("program", "command", "name", "description", "project", "entity", "metrics"),
@@ -225,9 +223,10 @@ def _check_keys(content: Mapping[Any, Any], source: str) -> None:
         if key in (*_READ_HERE, *_ONLY_FOR_WANDB):
             continue
         place = place_of(source, content, key)
-        if way_out := _WAYS_OUT.get(str(key).lower()):
-            raise UserError(f'{place}: a sweep has no "{key}"; {way_out}')
-        if closest(str(key), _READ_HERE, likeness=0.7):
+        for words, way_out in _WAYS_OUT.items():
+            if re.search(rf"(^|[_ -])({words})($|[_ -])", str(key).lower()):
+                raise UserError(f'{place}: a sweep has no "{key}"; {way_out}')
+        if closest(str(key), _READ_HERE, likeness=0.7) or {*content} & {*designs.KEYS}:
             raise UserError(f'{place}: unknown key "{key}"; {suggest(str(key), _READ_HERE)}')
         if str(key).partition(".")[0] in ("seed", *SECTIONS):
             raise UserError(f'{place}: unknown key "{key}"; indent it under "parameters"')
@@ -246,6 +245,9 @@ def _check_design(design: designs.Design, content: Mapping[Any, Any], source: st
             f'{place_of(source, content, key)}: "{given}" makes a grid of its own that is trained '
             f'in full, so it does not go with this "{key}"; drop one of the two'
         )
+    if isinstance(content.get("metric"), str):
+        place = place_of(source, content, "metric")
+        raise UserError(f"{place}: choose the metric that rows are judged in with --metric")
     for change in (change for change in design.changes if change.key == "seed"):
         raise UserError(f"{change.place}: every row gets the same seeds; use --seeds N")
 

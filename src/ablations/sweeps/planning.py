@@ -24,7 +24,13 @@ from ablations.store.records import Base, Failure, Grid, GridRow, Record, Search
 from ablations.store.staleness import current_base
 from ablations.store.trials import score_of
 from ablations.sweeps import designs
-from ablations.sweeps.bases import base_of, check_base, refuse_unused_extra, variant
+from ablations.sweeps.bases import (
+    base_of,
+    check_base,
+    refuse_unused_extra,
+    variant,
+    warn_of_ignored_keys,
+)
 from ablations.sweeps.files import Sweep
 
 DEFAULT_SEEDS, MOST_SEEDS, MOST_RUNS = 3, 1000, 100_000
@@ -89,6 +95,7 @@ def plan_sweeps(study: Study, base: Base, sweeps: Iterable[Sweep], seeds: int | 
         else:
             _refuse_too_many_runs(sweep, len(rounds))
             rows = rows_of(base, sweep)
+            warn_of_ignored_keys(base.written, [row.changes for row in rows])
             configs = [row.config for row in rows]
             if sweep.design.tune:
                 tried, tuned = _tune(study, base, sweep, rows)
@@ -181,7 +188,7 @@ def grid_of(
             GridRow(**vars(row) | {"changes": changes_to(row.config)})
             for row in (rows if design.kind or design.tune else ())
         ],
-        matched=[design.match.key] if design.match else [],
+        matched=design.matched_keys,
         tuned=[*design.tune],
     )
     # As it is stored, a free key's tuple is a list.
@@ -317,7 +324,10 @@ def _code_of(study: Study, base: Base, config: Config) -> dict[str, str]:
         if name in base.plugins:
             continue
         try:
-            base.plugins[name] = sources.load_code(name, key)
+            code = base.plugins[name] = sources.load_code(name, key)
+            if key == "model.encoder_layer":
+                seen = study.base().first_seen if study.exists() else {}
+                base.first_seen[str(code.file)] = seen.get(str(code.file), code.identity)
         except UserError:
             if sources.read_code(name):
                 raise
