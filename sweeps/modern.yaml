@@ -9,5 +9,5 @@ changes:
   relative positions: {model.positions: relative}
   grouped queries: {model.kv_heads: x1/4}
   untied embeddings: {model.tie: none}
-  deep encoder: {model.encoder_layers: x5/3, model.decoder_layers: x1/3}
+  deep encoder: {model.encoder_layers: x4/3, model.decoder_layers: x2/3}
   Muon: {train.optimizer: muon}

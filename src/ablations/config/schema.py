@@ -94,7 +94,8 @@ class PluggableSection(Section):
         resolved = section = self.resolved()
         needless = []
         # The depths follow `layers`, and a window's place counts only with a window.
-        for key, value in sorted(list(base)[::-1], key=lambda pair: pair[0] != "layers"):
+        last_to_first = list(base)[::-1]
+        for key, value in sorted(last_to_first, key=lambda pair: pair[0] != "layers"):
             if value != getattr(section, key) and key not in ("d_k", "d_v"):
                 kept = section.model_copy(update={key: value})
                 if kept.resolved() == resolved:

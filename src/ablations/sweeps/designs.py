@@ -92,7 +92,7 @@ def _read_named_changes(content: Mapping[Any, Any], source: str) -> dict[str, Na
             f"{place}: {len(block)} changes are over a factorial's limit of "
             f"{_MOST_IN_A_FACTORIAL}; use fewer, or another design"
         )
-    named = {}
+    named: dict[str, NamedChange] = {}
     for name, settings in block.items():
         place = place_of(source, block, name)
         if not isinstance(settings, Mapping) or not settings:
