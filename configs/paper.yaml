@@ -14,6 +14,7 @@ data:
   delimiter: null
   quoted: null
   encoding: null
+  check: null             # false accepts pairs that seem swapped, in other languages, or no text
   dev_size: null          # pairs to hold out; null is 1,000, or a tenth of a small corpus
   tokenizer: null         # sacreBLEU's; null goes by the target language
   vocab_size: 37000       # joint BPE pieces

@@ -26,6 +26,11 @@ class Predictions(NamedTuple):
     nll: np.ndarray  # the reference's negative log-likelihood, summed over its pieces
     tokens: np.ndarray  # the number of those pieces
     tokenizer: str = "13a"  # sacreBLEU's
+    more_references: Sequence[Sequence[str]] = ()  # the second references, the third, and so on
+
+    @property
+    def all_references(self) -> list[Sequence[str]]:
+        return [self.references, *self.more_references]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +94,8 @@ def bleu_statistics(predictions: Predictions) -> tuple[np.ndarray]:
 
     # The effective order only quiets a warning; the counts are the same.
     bleu = sacrebleu.BLEU(tokenize=predictions.tokenizer, effective_order=True)
-    pairs = zip(predictions.hypotheses, predictions.references, strict=True)
-    scores = (bleu.sentence_score(hypothesis, [reference]) for hypothesis, reference in pairs)
+    rows = zip(predictions.hypotheses, *predictions.all_references, strict=True)
+    scores = (bleu.sentence_score(hypothesis, references) for hypothesis, *references in rows)
     return (np.array([[s.sys_len, s.ref_len, *s.counts, *s.totals] for s in scores], np.int32),)
 
 
@@ -136,7 +141,7 @@ def chrf_statistics(predictions: Predictions) -> tuple[np.ndarray]:
 
     # sacreBLEU's own significance tests get their statistics from this method.
     extract = sacrebleu.CHRF()._extract_corpus_statistics
-    return (np.array(extract(predictions.hypotheses, [predictions.references]), np.int32),)
+    return (np.array(extract(predictions.hypotheses, predictions.all_references), np.int32),)
 
 
 def chrf(sums: np.ndarray) -> np.ndarray:
@@ -149,13 +154,14 @@ def chrf(sums: np.ndarray) -> np.ndarray:
 
 
 def ter_statistics(predictions: Predictions) -> tuple[np.ndarray]:
-    """Return each sentence's number of edits, and its reference's length (N, 2)."""
+    """Return each sentence's number of edits, and its references' mean length (N, 2)."""
     import sacrebleu
 
     metric = sacrebleu.TER()
-    pairs = zip(predictions.hypotheses, predictions.references, strict=True)
-    scores = (metric.sentence_score(hypothesis, [reference]) for hypothesis, reference in pairs)
-    return (np.array([[s.num_edits, s.ref_length] for s in scores], np.int32),)
+    rows = zip(predictions.hypotheses, *predictions.all_references, strict=True)
+    scores = (metric.sentence_score(hypothesis, references) for hypothesis, *references in rows)
+    kind = np.float64 if predictions.more_references else np.int32
+    return (np.array([[s.num_edits, s.ref_length] for s in scores], kind),)
 
 
 def ter(sums: np.ndarray) -> np.ndarray:
@@ -250,7 +256,7 @@ def score_predictions(predictions: Predictions, sets: Mapping[str, int] | None =
         sentences |= arrays
     # The score that sacreBLEU signs for is its own, to the last digit.
     bleu = sacrebleu.BLEU(tokenize=predictions.tokenizer)
-    scores["bleu"] = bleu.corpus_score(predictions.hypotheses, [predictions.references]).score
+    scores["bleu"] = bleu.corpus_score(predictions.hypotheses, predictions.all_references).score
     if sets:
         sentences["set"] = np.repeat(np.arange(len(sets), dtype=np.int8), [*sets.values()])
         for index, name in enumerate(sets):
@@ -258,6 +264,9 @@ def score_predictions(predictions: Predictions, sets: Mapping[str, int] | None =
             scores |= {f"{m.name}_{name}": m.score_run(sentences, own) for m in METRICS.values()}
     sentences["nll"] = sentences["nll"].astype(np.float32)
     sentences["source_words"] = word_counts(predictions.sources)
+    if predictions.more_references:
+        each = map(word_counts, predictions.all_references)
+        sentences["reference_words"] = np.column_stack([*each])
     return Scores(scores, sentences, str(bleu.get_signature()))
 
 
@@ -266,8 +275,17 @@ def word_counts(lines: Sequence[str]) -> np.ndarray:
 
 
 def reference_lengths(arrays: Arrays) -> np.ndarray:
-    """Return each reference's length in words, from the stored arrays."""
+    """Return each first reference's length in words, from the stored arrays.
+
+    With several, BLEU's statistics have the length nearest to the translation's, which varies.
+    """
+    if "reference_words" in arrays:
+        return arrays["reference_words"][..., 0]
     return arrays["bleu"][..., _REFERENCE]
+
+
+def reference_count(arrays: Arrays) -> int:
+    return arrays["reference_words"].shape[-1] if "reference_words" in arrays else 1
 
 
 def is_blank(arrays: Arrays) -> np.ndarray:

@@ -111,6 +111,7 @@ def _held_out(split: str, facts: dict[str, Any]) -> list[str]:
     sets = ", ".join(f"{name} {size:,}" for name, size in facts["sets"].items())
     return [
         *([f"{split}: {sets}"] if sets else []),
+        *([f"{split}: {facts['references']} references"] if facts["references"] > 1 else []),
         f"{split}: {facts['in_train']:,} of {facts['read']:,} sources also occur in training",
         *(f"  {_quoted(line)}" for line in facts["in_train_examples"]),
         *(f"{split}: {facts[key]:,} {remark}" for key, remark in remarks.items() if facts[key]),

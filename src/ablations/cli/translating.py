@@ -84,7 +84,7 @@ def translate(
 
 @app.command()
 def evaluate(
-    arguments: Annotated[list[str], Argument(metavar="FILE [FILE] [KEY=VALUE...]")],
+    arguments: Annotated[list[str], Argument(metavar="FILE... [KEY=VALUE...]")],
     study: OneStudy = None,
     name: Annotated[str | None, Option(help="The set's name. Default: the file's.")] = None,
     variant: Annotated[
@@ -97,8 +97,8 @@ def evaluate(
 ) -> None:
     """Score finished runs on another test set, and export the translations.
 
-    The set is two aligned files, or one file of pairs. KEY=VALUE says how to read them, as in
-    data.encoding=cp1252.
+    The set is one file of pairs, or aligned files: the sources, then one or more of references.
+    KEY=VALUE says how to read them, as in data.encoding=cp1252.
     """
     from ablations.cli.output import show_all
     from ablations.config.identity import variant_name
@@ -135,8 +135,8 @@ def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list["Cha
                 f"{change.place}: only how the files are read can be set here; "
                 f"{suggest(change.key, allowed)}"
             )
-    if len(names) not in (1, 2):
-        raise UserError(f"give two aligned files or one file of pairs, not {len(names)}")
+    if not names:
+        raise UserError("there is no file to score; give one file of pairs, or aligned files")
     return [*map(Path, names)], changes
 
 

@@ -13,15 +13,20 @@ from typing import Any, TypeGuard
 from pydantic import TypeAdapter
 
 Parts = tuple[tuple[str, ...], ...]
-"""A set's files come in parts. Each is two aligned files, or one file of pairs."""
+"""A set's files come in parts. Each is one file of pairs, or aligned files, source first."""
 
 SPLITS = ("train", "dev", "test")
 FILE_KEYS = (*SPLITS, "subwords")
-READING_KEYS = ("columns", "header", "delimiter", "quoted", "encoding")
+READING_KEYS = ("columns", "header", "delimiter", "quoted", "encoding", "check")
 """These keys say how files become pairs. The pairs are what counts, so pinning resets them."""
 
 PIN = "sha256:"
-_FILE_OF_PAIRS = re.compile(r".*\.(tsv|csv|jsonl?|ndjson|parquet)(\.(gz|bz2|xz))?", re.IGNORECASE)
+_FILE_OF_PAIRS = r".*\.(tsv|csv|jsonl?|ndjson|parquet|tmx|xlf|xliff|xlsx|zip)(\.(gz|bz2|xz|zst))?"
+
+
+def names_pairs(name: object) -> bool:
+    """Return whether a file's suffix is that of a format which holds both sides."""
+    return bool(re.fullmatch(_FILE_OF_PAIRS, str(name), re.IGNORECASE))
 
 
 def is_pinned(value: object) -> TypeGuard[str]:
@@ -59,11 +64,11 @@ def validate_parts(value: Any) -> Parts | str | None:
         return value
     items = value if isinstance(value, list | tuple) else [value]
     is_flat = not any(isinstance(item, list | tuple) for item in items)
-    if is_flat and len(items) == 2 and not all(_FILE_OF_PAIRS.fullmatch(str(x)) for x in items):
+    if is_flat and len(items) == 2 and not all(map(names_pairs, items)):
         items = [items]
     parts = [item if isinstance(item, list | tuple) else [item] for item in items]
-    if not parts or not all(len(part) in (1, 2) for part in parts):
-        raise ValueError("Input should be a file of pairs, two aligned files, or a list of those")
+    if not parts or not all(parts):
+        raise ValueError("Input should be a file of pairs, aligned files, or a list of those")
     return tuple(tuple(map(_path, part)) for part in parts)
 
 

@@ -130,9 +130,9 @@ def _columns(value: Any) -> Any:
 
     if value is not None and not (
         isinstance(value, list | tuple)
-        and len(value) == 2
+        and len(value) >= 2
         and all(map(is_column, value))
-        and value[0] != value[1]
+        and len(set(value)) == len(value)
     ):
         raise ValueError("Input should be two names or numbers from 1, such as [english, german]")
     return value
@@ -185,11 +185,12 @@ class DataConfig(Section):
     test: Annotated[bool | Parts | str, BeforeValidator(validate_test)] = True
     source: Language = "en"
     target: Language = "de"
-    columns: Annotated[tuple[int | str, int | str] | None, BeforeValidator(_columns)] = None
+    columns: Annotated[tuple[int | str, ...] | None, BeforeValidator(_columns)] = None
     header: bool | None = None
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
     quoted: bool | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    check: bool | None = None
     dev_size: Count | None = None
     tokenizer: Literal["13a", "intl", "char", "zh", "ja-mecab", "ko-mecab", "none"] | None = None
     vocab_size: Annotated[Count, Field(ge=8)] = 37000

@@ -3,8 +3,6 @@
 import logging
 import re
 from collections.abc import Sequence
-from itertools import pairwise
-from pathlib import Path
 from typing import NoReturn
 
 from ablations.config.schema import DataConfig
@@ -19,31 +17,35 @@ _ABOUT_TEXT = {"text", "sentence", "sentences", "sent", "segment", "phrase", "tr
 _ABOUT_TEXT |= {"word", "words"}
 _OTHER_NAMES = {"id", "index", "col", "column"}
 _REGIONS = {"us", "gb", "br", "cn", "tw", "mx", "at", "ch", "hans", "hant", "latn", "cyrl", "jpan"}
+_TAG = re.compile(r"(?i:[a-z]{2,3})(-(?i:[a-z]{2}|[a-z]{4}|\d{3})|_[A-Z]{2}|_[A-Z][a-z]{3})+")
 # Numbers, dates, ids, addresses, and the credit that Tatoeba puts beside each pair.
 _NO_SENTENCE = re.compile(r"[\d\W]*|(?=.*[\d/_])[!-~]*+(?<![.!?])|https?://\S+|CC-BY .*")
 _LABEL = re.compile(r"[\w-]+( [\w-]+){0,2}", re.ASCII)
 
 Rows = Sequence[Sequence[str]]
+Chosen = tuple[int, ...]
+"""These are the source's column, then one for each reference."""
 
 log = logging.getLogger(__name__)
 
 
-def by_name(names: Sequence[str], data: DataConfig) -> tuple[int, int] | None:
+def by_name(names: Sequence[str], data: DataConfig) -> Chosen | None:
     """Return the columns that `data.columns` names, or else those named for a language or role."""
-    if data.columns and any(isinstance(column, str) for column in data.columns):
-        return _two([_called(names, column) for column in data.columns])
+    if data.columns and not numbers(data):
+        return _one_each([_called(names, column) for column in data.columns])
     languages = data.source, data.target
     return (
-        _two([_called(names, language) for language in languages])
-        or _two([_named_for(names, language) for language in languages])
-        or _two(_in_roles(names))
+        _one_each([_called(names, language) for language in languages])
+        or _one_each([_named_for(names, language) for language in languages])
+        or _one_each(_in_roles(names))
+        or _one_each([_tagged(names, language) for language in languages])
     )
 
 
-def numbers(data: DataConfig) -> tuple[int, int] | None:
-    """Return the columns, counted from 0, if `data.columns` numbers both."""
-    source, target = data.columns or (None, None)
-    return (source - 1, target - 1) if isinstance(source, int) and isinstance(target, int) else None
+def numbers(data: DataConfig) -> Chosen | None:
+    """Return the columns, counted from 0, if `data.columns` numbers them all."""
+    found = tuple(column - 1 for column in data.columns or () if isinstance(column, int))
+    return found if data.columns and len(found) == len(data.columns) else None
 
 
 def is_header(cells: Sequence[str]) -> bool:
@@ -56,59 +58,38 @@ def is_header(cells: Sequence[str]) -> bool:
 
 
 def choose(
-    names: Sequence[str] | None,
-    rows: Rows,
-    data: DataConfig,
-    path: Path,
-    line: int,
-    *,
-    in_order: bool = True,
-) -> tuple[int, int]:
-    """Choose the source's and the target's column. `rows` are the first few, from `line` on.
+    names: Sequence[str] | None, rows: Rows, data: DataConfig, place: str, *, in_order: bool = True
+) -> Chosen:
+    """Choose the columns from the first few rows, which begin at `place`.
 
     `in_order` is whether the source comes first if nothing else tells. A record has no order.
     """
-    place, width = f"{path}:{line}", len(names) if names else max(map(len, rows))
+    width = len(names) if names else max(map(len, rows))
     if found := numbers(data):
         if max(found) >= width:
             raise UserError(f'{place}: there are only {width} columns; fix "data.columns"')
-        if names and _two([_named_for(names, x) for x in (data.target, data.source)]) == found:
-            raise UserError(
-                f'{place}: "data.columns" puts the column "{names[found[0]]}" first, but the '
-                f"source language is {data.source}; the setting holds for all of a config's files, "
-                "so drop it and give each a header row"
-            )
         return found
     found = by_name(names, data) if names else None
     if data.columns:
-        if not found:
-            _refuse(place, f"no columns {data.columns[0]} and {data.columns[1]}", names or rows[0])
-        return found
-    texts = [n for n in range(width) if _holds_sentences(rows, n)]
-    if names and found:
-        by_role = found == _two(_in_roles(names))
-        for n in found:
-            # "id" is also the code of Indonesian, and "source" may say where a pair is from.
-            doubtful = names[n].casefold() == "id" or (by_role and set(texts) - set(found))
-            if doubtful and n not in texts:
-                _refuse(place, f'no text in the column "{names[n]}"', names)
-        if not by_role:
-            return found
-    elif names and any(is_language(word) and word != "id" for x in names for word in _essence(x)):
-        _refuse(place, f"no single column for each of {data.source} and {data.target}", names)
-    if not found:
+        wanted = " and ".join(map(str, data.columns))
+        return found or _refuse(place, f"no column for each of {wanted}", names or rows[0])
+    texts = with_sentences(rows, width)
+    if not (names and found):
         found = _by_content(names, rows, width, texts, place)
-        if names:
-            found = _ordered(found, names, place, in_order)
-    _refuse_reversed(found, rows, data, path, place)
+        return _ordered(found, names, place, in_order) if names else found
+    # "id" is also the code of Indonesian, and "source" may say where a pair is from.
+    has_other_text = found == _one_each(_in_roles(names)) and set(texts) - set(found)
+    for n in found:
+        if n not in texts and (has_other_text or names[n].casefold() == "id"):
+            _refuse(place, f'no text in the column "{names[n]}"', names)
     return found
 
 
 def _by_content(
     names: Sequence[str] | None, rows: Rows, width: int, texts: list[int], place: str
-) -> tuple[int, int]:
+) -> Chosen:
     if width == 2:
-        ids = [len(cells := _cells(rows, n)) > 2 and _are_ids(cells) for n in (0, 1)]
+        ids = [len(cells := _cells(rows, n)) > 2 and are_ids(cells) for n in (0, 1)]
         if ids[0] != ids[1]:
             _refuse(place, f"no text in column {ids.index(True) + 1}", names or rows[0])
         return 0, 1
@@ -125,9 +106,7 @@ def _rest_are_remarks(rows: Rows, texts: list[int]) -> bool:
     return max(rest) < 0.6 * min(source, target)
 
 
-def _ordered(
-    found: tuple[int, int], names: Sequence[str], place: str, in_order: bool
-) -> tuple[int, int]:
+def _ordered(found: Chosen, names: Sequence[str], place: str, in_order: bool) -> Chosen:
     """One name is enough to tell the sides apart, as in `translation, text`."""
     two = [names[n] for n in found]
     source, target = _in_roles(two)
@@ -138,28 +117,6 @@ def _ordered(
     if not in_order and not all(map(str.isdigit, two)):
         _refuse(place, "no telling which field is the source", names)
     return found
-
-
-def _refuse_reversed(
-    found: tuple[int, int], rows: Rows, data: DataConfig, path: Path, place: str
-) -> None:
-    """WMT's `news.de-en.tsv` has German first, and so has a row that begins `deu, eng`."""
-    backwards = code_of(data.target), code_of(data.source)
-    if backwards[0] == backwards[1]:
-        return
-    in_rows = (
-        tuple(code_of(x) for n, x in enumerate(row) if n not in found and is_language(x.casefold()))
-        for row in rows
-    )
-    in_name = backwards in pairwise(map(code_of, words_of(path.name)))
-    if in_name or backwards in in_rows:
-        source, target = found[0] + 1, found[1] + 1
-        raise UserError(
-            f"{place}: its {'name puts' if in_name else 'rows put'} {data.target} first, but the "
-            f'source language is {data.source}; set "data.columns" to [{target}, {source}] if '
-            f"column {target} has {data.source}, or else to [{source}, {target}]; or name the "
-            "languages in a header row"
-        )
 
 
 def shown(cells: Sequence[str]) -> str:
@@ -174,9 +131,14 @@ def _refuse(place: str, problem: str, cells: Sequence[str]) -> NoReturn:
 
 
 def _in_roles(names: Sequence[str]) -> list[list[int]]:
-    return [
-        [n for n, x in enumerate(names) if _essence(x) & role and _is_heading(x)] for role in _ROLES
-    ]
+    """A name that is only a role, as `src` is, comes before `src_prompt` and `src_id`."""
+    headings = {n: _essence(name) for n, name in enumerate(names) if _is_heading(name)}
+    found = [[n for n, words in headings.items() if words & role] for role in _ROLES]
+    return [[n for n in each if len(headings[n]) == 1] or each for each in found]
+
+
+def has_role(names: Sequence[str]) -> bool:
+    return any(_in_roles(names))
 
 
 def _is_numbering(names: Sequence[str]) -> bool:
@@ -187,9 +149,9 @@ def _is_numbering(names: Sequence[str]) -> bool:
     )
 
 
-def _two(found: list[list[int]]) -> tuple[int, int] | None:
-    source, target = found
-    return (source[0], target[0]) if len(source) == len(target) == 1 and source != target else None
+def _one_each(found: list[list[int]]) -> Chosen | None:
+    chosen = tuple(each[0] for each in found if len(each) == 1)
+    return chosen if len(set(chosen)) == len(found) else None
 
 
 def _called(names: Sequence[str], column: int | str) -> list[int]:
@@ -201,11 +163,15 @@ def _called(names: Sequence[str], column: int | str) -> list[int]:
 
 
 def _named_for(names: Sequence[str], language: str) -> list[int]:
-    def is_named(name: str) -> bool:
-        words = _essence(name) - _REGIONS - _ROLES[0] - _ROLES[1]
-        return set(map(code_of, words)) == {code_of(language)} and is_bare(name)
+    essences = (_essence(name) - _REGIONS - _ROLES[0] - _ROLES[1] for name in names)
+    codes = [set(map(code_of, words)) if len(words) < 4 else set() for words in essences]
+    return [n for n, name in enumerate(names) if codes[n] == {code_of(language)} and is_bare(name)]
 
-    return [n for n, name in enumerate(names) if is_named(name)]
+
+def _tagged(names: Sequence[str], language: str) -> list[int]:
+    """A tag such as `fr-CA` counts last, since `de-mt` may be a machine's translation."""
+    tags = {n: name for n, name in enumerate(names) if _TAG.fullmatch(name.strip())}
+    return [n for n, tag in tags.items() if code_of(tag) == code_of(language)]
 
 
 def _essence(name: str) -> set[str]:
@@ -231,12 +197,16 @@ def _cells(rows: Rows, column: int) -> list[str]:
     return [row[column].strip() for row in rows if column < len(row) and row[column].strip()]
 
 
-def _are_ids(cells: list[str]) -> bool:
+def are_ids(cells: list[str]) -> bool:
     return all(map(_NO_SENTENCE.fullmatch, cells))
 
 
-def _holds_sentences(rows: Rows, column: int) -> bool:
-    cells = _cells(rows, column)
-    is_constant = len(cells) > 2 and len(set(cells)) == 1
-    is_labels = len(set(cells)) <= len(cells) / 3 and all(map(_LABEL.fullmatch, cells))
-    return not (is_constant or is_labels or _are_ids(cells))
+def with_sentences(rows: Rows, width: int) -> list[int]:
+    """Return the columns that hold text, and not ids, labels or one value throughout."""
+
+    def holds_sentences(cells: list[str]) -> bool:
+        is_constant = len(cells) > 2 and len(set(cells)) == 1
+        is_labels = len(set(cells)) <= len(cells) / 3 and all(map(_LABEL.fullmatch, cells))
+        return not (is_constant or is_labels or are_ids(cells))
+
+    return [n for n in range(width) if holds_sentences(_cells(rows, n))]

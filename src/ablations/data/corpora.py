@@ -37,7 +37,9 @@ def fingerprint(data: DataConfig) -> str:
 def read_split(data: DataConfig, split: str) -> Iterator[Pair]:
     """Read the (source, target) pairs of a pinned config's train, dev or test set."""
     if isinstance(pin := getattr(data, split), str):
-        return pinning.read_pinned(pin, split)
+        read = pinning.read_pinned(pin, split)
+        # In training, each of a source's references makes a pair.
+        return ((a, b) for a, each in read for b in each.split("\n")) if split == "train" else read
     if data.corpus == "multi30k":
         return multi30k.read(data, split)
     pairs = wmt14.read(split) if data.corpus == "wmt14" else toy_splits()[split]

@@ -1,42 +1,44 @@
-"""Pairs from records with named fields: JSON Lines and Parquet."""
+"""Pairs from records with named fields: JSON Lines, a JSON array, and Parquet."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from ablations.config.schema import DataConfig
-from ablations.config.text import read_lines, unpacked
+from ablations.config.text import File, read_lines, read_text, unpacked
 from ablations.data import columns
 from ablations.errors import UserError, require
 
 Records = Iterator[tuple[int, dict[str, Any]]]
 """Each record comes with the number of its line or row."""
 
-
-def read_json_lines(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
-    def records() -> Records:
-        for number, line in enumerate(read_lines(path, data.encoding), 1):
-            if not line.strip():
-                continue
-            try:
-                # Not strict, which would refuse a tab or carriage return inside a sentence.
-                record = json.loads(line, strict=False, parse_int=str, parse_float=str)
-                if isinstance(record, list) and not any(isinstance(x, dict) for x in record):
-                    record = {str(n): value for n, value in enumerate(record, 1)}
-                fields = _flat(record)
-            except (ValueError, AttributeError, RecursionError):
-                example = json.dumps({data.source: "...", data.target: "..."})
-                raise UserError(
-                    f"{path}:{number}: expected one JSON object a line, such as {example}"
-                ) from None
-            yield number, fields
-
-    return _pairs(path, records(), data)
+_HEAD = 200
 
 
-def read_parquet(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
+def read_json(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
+    return _texts(path, _json_records(path, data), data)
+
+
+def read_side(path: File, data: DataConfig, field: str) -> Iterator[Sequence[str]]:
+    return _texts(path, _json_records(path, data), data, [field])
+
+
+def side_of(path: File, data: DataConfig) -> str | None:
+    """Return the field that holds the sentence, if the file has one language and not pairs."""
+    names, rows = _table(list(islice(_json_records(path, data), _HEAD)))
+    if columns.by_name(names, data) or columns.numbers(data):
+        return None
+    texts = [names[n] for n in columns.with_sentences(rows, len(names))]
+    called = [name for name in texts if name.lower() in ("text", "sentence")]
+    if len(texts) > 1 and len(called) == 1 and not columns.has_role(texts):
+        return called[0]
+    return texts[0] if len(texts) == 1 else None
+
+
+def read_parquet(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
     require("pyarrow", "pyarrow", f"reading {path.name}")
     import pyarrow.parquet
 
@@ -49,11 +51,43 @@ def read_parquet(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
             except (pyarrow.ArrowException, UnicodeError) as error:
                 raise UserError(f"{path} is not valid Parquet ({error}); get it again") from None
 
-    return _pairs(path, records(), data)
+    return _texts(path, records(), data)
 
 
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _json_records(path: File, data: DataConfig) -> Records:
+    import ijson
+
+    start, number = next(read_text(path, data.encoding)), 0
+    # The lines of JSON Lines may be lists too, but of texts.
+    is_array = re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start) or (
+        start.lstrip().startswith("[") and "\n" not in start.strip() and start.count('",') > 9
+    )
+    try:
+        if is_array:
+            text = ijson.from_iter(map(str.encode, filter(None, read_text(path, data.encoding))))
+            for number, item in enumerate(ijson.items(text, "item"), 1):
+                if item:
+                    yield number, _flat(item)
+            return
+        for number, line in enumerate(read_lines(path, data.encoding), 1):
+            if line.strip():
+                # Not strict, which would refuse a tab or carriage return inside a sentence.
+                yield number, _flat(json.loads(line, strict=False, parse_int=str, parse_float=str))
+    except (ValueError, RecursionError, ijson.JSONError):
+        example = json.dumps({data.source: "...", data.target: "..."})
+        if is_array:
+            raise UserError(
+                f"{path}: not valid JSON after {number} item(s); expected [{example}, ...]"
+            ) from None
+        raise UserError(
+            f"{path}:{number}: expected one JSON object a line, such as {example}, or an array"
+        ) from None
+
+
+def _flat(record: Any, prefix: str = "") -> dict[str, Any]:
     """Flatten a record, so that `{"translation": {"en": ...}}` has the field `translation.en`."""
+    if not isinstance(record, dict):
+        record = dict(enumerate(record if isinstance(record, list) else [record], 1))
     flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, list) and value and isinstance(value[0], tuple):  # Parquet's maps
@@ -66,18 +100,23 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _pairs(path: Path, records: Records, data: DataConfig) -> Iterator[tuple[str, str]]:
-    if not (head := list(islice(records, 200))):
-        return
+def _table(head: list[tuple[int, dict[str, Any]]]) -> tuple[list[str], columns.Rows]:
     names = list(dict.fromkeys(name for _, record in head for name in record))
-    rows = [[str(record.get(name) or "") for name in names] for _, record in head]
-    chosen = columns.choose(names, rows, data, path, head[0][0], in_order=False)
-    source, target = (names[n] for n in chosen)
+    return names, [[str(record.get(name) or "") for name in names] for _, record in head]
 
-    def text(number: int, record: dict[str, Any], name: str) -> str:
-        value = record.get(name, ...)
+
+def _texts(
+    path: File, records: Records, data: DataConfig, wanted: list[str] | None = None
+) -> Iterator[list[str]]:
+    if not (head := list(islice(records, _HEAD))):
+        return
+    names, rows = _table(head)
+    place = f"{path}:{head[0][0]}"
+    wanted = wanted or [names[n] for n in columns.choose(names, rows, data, place, in_order=False)]
+
+    def text(number: int, name: str, value: Any) -> str:
         try:
-            if value is None or type(value) in (int, float):
+            if value is None or type(value) in (int, float, Decimal):
                 return "" if value is None else str(value)
             return (value if isinstance(value, bytes) else value.encode()).decode()
         except (AttributeError, UnicodeError):
@@ -87,4 +126,10 @@ def _pairs(path: Path, records: Records, data: DataConfig) -> Iterator[tuple[str
             ) from None
 
     for number, record in chain(head, records):
-        yield text(number, record, source), text(number, record, target)
+        texts = [text(number, wanted[0], record.get(wanted[0], ...))]
+        for name in wanted[1:]:
+            value = record.get(name, ...)
+            texts += [
+                text(number, name, x) for x in (value if isinstance(value, list) else [value])
+            ]
+        yield texts

@@ -2,7 +2,6 @@
 
 import logging
 from itertools import pairwise
-from pathlib import Path
 from typing import NoReturn
 
 from ablations.config.schema import DataConfig
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def split_off(
-    path: Path, head: list[Row], data: DataConfig
+    path: str, head: list[Row], data: DataConfig
 ) -> tuple[int, list[str] | None, list[Row]]:
     """Return the line on which the table begins, its column names if any, and its first rows."""
     full = [n for n, (_, cells) in enumerate(head[:MOST_TITLES]) if _filled(cells) > 1]
@@ -32,7 +31,7 @@ def split_off(
     return (rows[0][0] if rows else 1), None, rows
 
 
-def _header(path: Path, head: list[Row], full: list[int], data: DataConfig) -> int | None:
+def _header(path: str, head: list[Row], full: list[int], data: DataConfig) -> int | None:
     # The setting holds for all of a config's files, and may have been meant for another.
     if data.header is False:
         for line, cells in (head[n] for n in full[:1] if columns.by_name(head[n][1], data)):
@@ -46,7 +45,7 @@ def _header(path: Path, head: list[Row], full: list[int], data: DataConfig) -> i
             if _is_sentences(cells):
                 log.warning('%s:%d: "data.header" skips this row, which has sentences', path, line)
             return n
-        if _recurs(cells, head[n + 1 : n + 2]):
+        if _is_tagged_pair(cells, head[n + 1 : n + 2]):
             continue
         if any(_is_sentences(above) for _, above in head[:n]):
             raise UserError(
@@ -71,9 +70,9 @@ def _is_sentences(cells: list[str]) -> bool:
     return sum(not columns.is_bare(cell) for cell in cells) > 1
 
 
-def _recurs(cells: list[str], below: list[Row]) -> bool:
-    """Some tables name the language in every row: `eng, Go., deu, Geh.`"""
-    return any(
+def _is_tagged_pair(cells: list[str], below: list[Row]) -> bool:
+    """Some tables name the languages beside the sentences: `eng, Go., deu, Geh.`"""
+    return sum(" " in x.strip() and x.rstrip().endswith(".") for x in cells) > 1 or any(
         row != cells and any(a == b and a[:1].isalpha() for a, b in zip(cells, row, strict=False))
         for _, row in below
     )
@@ -98,7 +97,7 @@ def _after_titles(top: list[Row]) -> int:
     return max([*short, *_gaps(top)], default=-1) + 1
 
 
-def _question_top(path: Path, rows: list[Row]) -> None:
+def _question_top(path: str, rows: list[Row]) -> None:
     """A first row that is unlike those below it may be a title or a header in words of its own."""
     (line, cells), below = rows[0], [cells for _, cells in rows[1:] if _filled(cells)]
     if _filled(cells) == 1 and cells[0].strip():
@@ -117,7 +116,7 @@ def _question_top(path: Path, rows: list[Row]) -> None:
         )
 
 
-def _refuse_title(path: Path, line: int, otherwise: str) -> NoReturn:
+def _refuse_title(path: str, line: int, otherwise: str) -> NoReturn:
     raise UserError(
         f"{path}:{line}: this row is either a title or {otherwise}; delete it if it is a title, "
         'or set "data.header" to false if it is a pair'

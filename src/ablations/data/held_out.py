@@ -1,7 +1,8 @@
 """Dev and test sets. They are never filtered: every line is translated and scored."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from ablations.errors import UserError
 MAX_SCORED_PIECES = 16_384
 """Attention over a longer line could exhaust the memory, and only after training."""
 
+log = logging.getLogger(__name__)
+
 
 class HeldOut(NamedTuple):
     source: Sentences
@@ -26,6 +29,8 @@ class HeldOut(NamedTuple):
     """This is sacreBLEU's tokeniser for the target language."""
     sets: tuple[tuple[str, int], ...] = ()
     """If it is made of named sets, these are their names and numbers of lines, in order."""
+    more_references: tuple[list[str], ...] = ()
+    """These are the second references, the third, and so on. Perplexity is of the first."""
 
 
 def held_out_of(
@@ -38,26 +43,30 @@ def held_out_of(
     """Encode the pairs, joined within each set as `data.concat` says. `name` is for messages."""
     sets = sets or {}
     bounds = pairwise([0, *accumulate(sets.values() or [len(pairs)])])
-    groups = [
-        pairs[n : min(n + data.concat, end)]
+    spans = [
+        slice(n, min(n + data.concat, end))
         for start, end in bounds
         for n in range(start, end, data.concat)
     ]
-    lines, references = (
-        [" ".join(pair[side] for pair in group if pair[side]) for group in groups]
-        for side in (0, 1)
+    rows = [(source, *target.split("\n")) for source, target in pairs]
+    lines, references, *more = (
+        [" ".join(filter(None, side[span])) for span in spans] for side in zip_longest(*rows)
     )
+    if fewer := sum(len(row) < 2 + len(more) for row in rows if row[1]):
+        log.warning(
+            "%s: %d sentence(s) have fewer than %d references. sacreBLEU takes a missing one for "
+            "an empty sentence, which weakens the brevity penalty and raises TER",
+            *(name, fewer, 1 + len(more)),
+        )
     check_tokenizer(data, references, name)
     source, target = (encode_lines(side, subwords, name) for side in (lines, references))
     sizes = tuple((each, -(-size // data.concat)) for each, size in sets.items())
-    return HeldOut(source, target, lines, references, tokenizer_for(data), sizes)
+    return HeldOut(source, target, lines, references, tokenizer_for(data), sizes, tuple(more))
 
 
 def read_held_out(files: Sequence[str | Path], subwords: Subwords, data: DataConfig) -> HeldOut:
-    """Read another test set for a run on `data`: two aligned files, or one file of pairs."""
-    if len(files) not in (1, 2):
-        raise UserError(f"a test set is two aligned files or one file of pairs, not {len(files)}")
-    return held_out_of(list(read_files([files], data)), subwords, data, str(files[0]))
+    """Read another test set for a run on `data`: one file of pairs, or aligned files."""
+    return held_out_of(list(read_files([files], data, check=True)), subwords, data, str(files[0]))
 
 
 def encode_lines(lines: Sequence[str], subwords: Subwords, name: str) -> Sentences:

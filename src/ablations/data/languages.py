@@ -2,22 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 from ablations.config.schema import DataConfig
 from ablations.errors import UserError, require
 
-_NAMES = """
-    ar ara arabic; bg bul bulgarian; bn ben bengali; ca cat catalan; cs ces czech; da dan danish;
-    de deu ger german deutsch; el ell greek; en eng english englisch; es spa spanish español;
-    et est estonian; fa fas persian; fi fin finnish; fr fra french français; he heb hebrew;
-    hi hin hindi; hr hrv croatian; hu hun hungarian; id ind indonesian; is isl icelandic;
-    it ita italian; ja jpn jp japanese; km khm khmer; ko kor korean; lo lao; lt lit lithuanian;
-    lv lav latvian; my mya burmese; nl nld dutch; no nor norwegian; pl pol polish;
-    pt por portuguese; ro ron romanian; ru rus russian; sk slk slovak; sl slv slovenian;
-    sv swe swedish; sw swa swahili; ta tam tamil; th tha thai; tr tur turkish; uk ukr ukrainian;
-    ur urd urdu; vi vie vietnamese; zh zho cmn yue chinese; bo bod tibetan
-"""
-_CODES = {name: names.split()[0] for names in _NAMES.split(";") for name in names.split()}
+# Corpora write Japanese as jp and Bokmål as Norwegian, and Cantonese is scored as Chinese is.
+_ALIASES = {"jp": "ja", "nb": "no", "yue": "zh"}
 # These scripts put no spaces between words, or none that BLEU's default could go by.
 _TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
 _TOKENIZERS |= dict.fromkeys(("th", "lo", "km", "my", "bo"), "char")
@@ -34,14 +26,38 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
 
 
+@lru_cache(4096)
 def code_of(language: str) -> str:
     """Return a language's code, such as `zh` for `zh-TW`, `zho_Hant` or `Chinese`."""
-    first = (words_of(language) or [""])[0]
-    return _CODES.get(first, first)
+    import langcodes
+
+    code = (words_of(language) or [""])[0]
+    with suppress(LookupError, ValueError):
+        tag = str(langcodes.find(code)) if len(code) > 3 and code.isalpha() else code
+        code = langcodes.Language.get(tag).prefer_macrolanguage().language or code
+    return _ALIASES.get(code, code)
 
 
 def is_language(word: str) -> bool:
-    return word in _CODES
+    """Only those with a two-letter code count, as most words of three letters are codes too."""
+    return len(code := code_of(word)) == 2 and _is_tag(code)
+
+
+def are_close(one: str, other: str) -> bool:
+    """Return whether readers of either language follow the other, as with Danish and Norwegian."""
+    import langcodes
+
+    if {one, other} <= {"bs", "hr", "sr"} or {one, other} <= {"id", "ms"}:
+        return True
+    if not (_is_tag(one) and _is_tag(other)):
+        return one == other
+    return min(langcodes.tag_distance(one, other), langcodes.tag_distance(other, one)) <= 12
+
+
+def _is_tag(tag: str) -> bool:
+    import langcodes
+
+    return langcodes.tag_is_valid(tag)
 
 
 def tokenizer_for(data: DataConfig) -> str:

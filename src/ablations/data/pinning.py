@@ -21,7 +21,7 @@ from ablations.data.progress import counting
 from ablations.errors import UserError
 from ablations.store.files import Stored, StoredT, cache_folder, read_json, write_json
 
-READER = 2
+READER = 3
 """Raise this when a change to the code alters which pairs a file gives."""
 NEARBY = Path("runs", ".data")
 """These notes serve a worker that shares the working directory, but not the cache."""
@@ -113,8 +113,8 @@ def _pin_of(content: bytes) -> str:
     return PIN + hashlib.sha256(content).hexdigest()[:16]
 
 
-def _read(location: Location) -> Iterator[Pair]:
-    return read_files(location.parts, DataConfig.model_validate(location.reading))
+def _read(location: Location, *, check: bool = False) -> Iterator[Pair]:
+    return read_files(location.parts, DataConfig.model_validate(location.reading), check=check)
 
 
 def _pin_pairs(location: Location, split: str) -> str:
@@ -128,7 +128,7 @@ def _pin_pairs(location: Location, split: str) -> str:
     known = _read_note(memo, Known)
     if known is None:
         found = _Digest()
-        for chunk in counting(chunks(_read(location)), f"Checking data.{split}"):
+        for chunk in counting(chunks(_read(location, check=True)), f"Checking data.{split}"):
             found.add(chunk)
         if _states(location, split) != states:
             raise UserError(f'the files of "data.{split}" are being written; wait until that ends')

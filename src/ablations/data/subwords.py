@@ -1,8 +1,10 @@
 """One BPE vocabulary for both languages (section 5.1)."""
 
 import io
+import logging
 import re
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -17,6 +19,10 @@ from ablations.errors import UserError
 _SPACE = "\u2581"
 """SentencePiece writes a space as this sign."""
 _MOST_WORDS, _LONGEST_WORD = 4_000_000, 40
+_LONGEST_LINE = 4192
+"""SentencePiece learns from no line of more bytes than this."""
+
+log = logging.getLogger(__name__)
 
 
 def _one_space(text: str) -> str:
@@ -44,10 +50,23 @@ class Subwords:
 
     @staticmethod
     def learn(lines: Iterable[str], vocab_size: int) -> "Subwords":
-        model = io.BytesIO()
+        model, too_long = io.BytesIO(), Counter[bool]()
+
+        def counted(line: str) -> str:
+            if line := _one_space(line):
+                too_long[len(line.encode()) > _LONGEST_LINE] += 1
+            return line
+
+        def lost() -> str:
+            share = f"{too_long[True]:,} of {too_long.total():,} lines" if too_long[False] else ""
+            return (
+                f'"data.train" has {share or "every line"} over the {_LONGEST_LINE:,} bytes from '
+                'which a vocabulary is learned; give one sentence a line, or set "data.subwords"'
+            )
+
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=map(_one_space, lines),
+                sentence_iterator=map(counted, lines),
                 model_writer=model,
                 model_type="bpe",
                 vocab_size=vocab_size,
@@ -60,6 +79,8 @@ class Subwords:
                 minloglevel=2,
             )
         except RuntimeError as error:
+            if too_long[True] > too_long[False]:
+                raise UserError(lost()) from None
             if most := re.search(r"value <= (\d+)", str(error)):
                 limit = f"at most {most[1]}"
             elif least := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
@@ -72,6 +93,8 @@ class Subwords:
             raise UserError(
                 f'"data.vocab_size" cannot be {vocab_size} for this corpus; use {limit}'
             ) from None
+        if too_long[True] > too_long[False]:
+            log.warning("%s", lost())
         return Subwords(model.getvalue())
 
     def pieces(self) -> list[str]:

@@ -43,6 +43,7 @@ def summarise(data: DataConfig) -> dict[str, Any]:
         sides = held_out.source, held_out.target
         summary[split] = {
             "read": len(sources),
+            "references": 1 + len(held_out.more_references),
             "sets": corpus.texts[split].sets,
             **_lengths(*sides),
             "blank": int((held_out.source.lengths == 1).sum()),

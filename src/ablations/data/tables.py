@@ -1,15 +1,18 @@
-"""Pairs from delimited text: CSV, TSV and their kin, as programs and spreadsheets write them."""
+"""Pairs from tables: CSV, TSV and their kin, as programs write them, and Excel's workbooks."""
 
 import csv
+import logging
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
+from operator import itemgetter
+from typing import IO, Any
 
 from ablations.config.schema import DataConfig
-from ablations.config.text import MAX_LINE, read_lines
+from ablations.config.text import MAX_LINE, File, read_lines
 from ablations.data import columns, headers
 from ablations.data.headers import MOST_TITLES, Row
 from ablations.errors import UserError
@@ -21,26 +24,63 @@ _QUOTED = r'"(?:[^"]|"")*+"'
 _CELL = rf'(?:{_QUOTED}|[^"\t\n]*+)'
 _WRITTEN_ROW = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
 
+log = logging.getLogger(__name__)
 
-def read_table(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
+
+def read_table(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
     start = list(islice(read_lines(path, data.encoding), _HEAD))
     if not "".join(start).strip():
-        return
+        return iter(())
     delimiter = data.delimiter or _delimiter(path, start, data)
     quoted = data.quoted
     if quoted is None:
         quoted = delimiter != "\t" or _uses_quotes(read_lines(path, data.encoding))
     rows = _rows(path, read_lines(path, data.encoding), delimiter, quoted)
+    return _chosen_cells(str(path), rows, data, "tab" if delimiter == "\t" else f'"{delimiter}"')
+
+
+def read_workbook(path: File, file: IO[bytes], data: DataConfig) -> Iterator[Sequence[str]]:
+    """Read the sheets whose headers name the two sides, or else the first that has any cells."""
+    import openpyxl
+    from openpyxl.utils.escape import unescape
+
+    def rows(sheet: Any) -> Iterator[Row]:
+        sheet.reset_dimensions()  # some programs state them wrongly
+        for line, values in enumerate(sheet.values, 1):
+            cells = ["" if value is None else unescape(str(value)) for value in values]
+            while cells and not cells[-1].strip():
+                cells.pop()
+            if cells:
+                yield line, cells
+
+    with warnings.catch_warnings(action="ignore"):  # of styles, which are not read
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+    tops = {sheet: top for sheet in sheets if (top := list(islice(rows(sheet), MOST_TITLES)))}
+    named = [x for x, top in tops.items() if any(columns.by_name(row, data) for _, row in top)]
+    for sheet in tops:
+        if sheet in (named or [*tops][:1]):
+            yield from _chosen_cells(f"{path}[{sheet.title}]", rows(sheet), data, None)
+        else:
+            log.warning('%s: the sheet "%s" has no header, and is left out', path, sheet.title)
+
+
+def _chosen_cells(
+    path: str, rows: Iterator[Row], data: DataConfig, sign: str | None
+) -> Iterator[Sequence[str]]:
+    """`sign` names the delimiter. A workbook has none, so its rows cannot have slipped."""
     line, names, head = headers.split_off(path, list(islice(rows, _HEAD)), data)
     if not head:
         return
-    source, target = columns.choose(names, [cells for _, cells in head], data, path, line)
+    chosen = columns.choose(names, [cells for _, cells in head], data, f"{path}:{line}")
     width = len(names) if names else Counter(len(cells) for _, cells in head).most_common(1)[0][0]
-    needed, sign = max(source, target) + 1, "tab" if delimiter == "\t" else f'"{delimiter}"'
+    needed, take = max(chosen) + 1, itemgetter(*chosen)
     # A row wider than its header may have slipped, so that the names no longer hold.
     by_number = columns.numbers(data)
     for line, cells in chain(head, rows):
-        if len(cells) < needed:
+        if not sign:
+            if cells != names:
+                yield take(cells + [""] * needed)
+        elif len(cells) < needed:
             if "".join(cells).strip():
                 raise UserError(
                     f"{path}:{line}: {len(cells)} column(s) where {needed} are needed; "
@@ -53,20 +93,17 @@ def read_table(path: Path, data: DataConfig) -> Iterator[tuple[str, str]]:
                 "numbers"
             )
         elif cells != names:  # files joined by `cat` repeat their header
-            yield cells[source], cells[target]
+            yield take(cells)
 
 
-def _rows(path: Path, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
+def _rows(path: File, lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
     """Yield all but blank lines. A line that has its delimiters is a row, even with empty cells."""
-    rows = _unquoted(path, lines, delimiter) if quoted else _as_they_are(lines, delimiter)
+    as_they_are = enumerate((line.split(delimiter) for line in lines), 1)
+    rows = _unquoted(path, lines, delimiter) if quoted else as_they_are
     return ((line, cells) for line, cells in rows if len(cells) > 1 or "".join(cells).strip())
 
 
-def _as_they_are(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    return enumerate((line.split(delimiter) for line in lines), 1)
-
-
-def _unquoted(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+def _unquoted(path: File, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     hidden = (line.rstrip(" ").replace("\r", _RETURN) + "\n" for line in lines)
     reader, line = csv.reader(hidden, delimiter=delimiter, skipinitialspace=True, strict=True), 1
@@ -81,7 +118,7 @@ def _unquoted(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]
         ) from None
 
 
-def _delimiter(path: Path, start: list[str], data: DataConfig) -> str:
+def _delimiter(path: File, start: list[str], data: DataConfig) -> str:
     """Choose the delimiter that reveals a header, or else cuts most rows into as many cells."""
     scores = {}
     for delimiter in "\t,;|":

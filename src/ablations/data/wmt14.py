@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ablations.config.schema import DataConfig
 from ablations.data.download import DataUnavailable, fetch
 from ablations.data.pairs import Pair, aligned
 from ablations.data.progress import showing
@@ -80,9 +81,9 @@ def read(split: str) -> Iterator[Pair]:
         raise DataUnavailable(f"{error} Its files are:{addresses}") from None
     for archive, path in zip(archives, paths, strict=True):
         with tempfile.TemporaryDirectory(dir=path.parent, prefix="unpacked-") as folder:
-            english, german = _extract(path, archive.members, Path(folder))
+            files = _extract(path, archive.members, Path(folder))
             # The checksum has vouched for the bytes, so there is nothing for a user to fix.
-            yield from aligned(english, german, errors="replace")
+            yield from ((en, de) for en, de in aligned(files, DataConfig(), errors="replace"))
 
 
 def _extract(path: Path, members: tuple[str, str], folder: Path) -> list[Path]:

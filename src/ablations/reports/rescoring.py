@@ -4,6 +4,7 @@ import hashlib
 import math
 import sys
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,16 @@ from ablations.config.identity import variant_name
 from ablations.data.languages import tokenizer_for
 from ablations.data.prepared import dev_set_of
 from ablations.errors import UserError
-from ablations.metrics import BLEU, CHRF, METRICS, Metric, Predictions, Scores, word_counts
+from ablations.metrics import (
+    BLEU,
+    CHRF,
+    METRICS,
+    Metric,
+    Predictions,
+    Scores,
+    reference_count,
+    word_counts,
+)
 from ablations.store.evaluations import SPLITS
 from ablations.store.records import Record, Study
 from ablations.store.sentence_scores import SentenceScores
@@ -99,8 +109,10 @@ def _predictions(study: Study, record: Record, split: str, scores: Scores) -> Pr
         raise MissingTranslations(f"{absent} is absent, or of another set")
     if (hypotheses := read_lines(path, size)) is not None:
         tokenizer = tokenizer_for(record.config.data)
+        rows = (line.split("\t", reference_count(stored) - 1) for line in references)
+        first, *more = zip_longest(*rows, fillvalue="")
         found = Predictions(
-            sources, hypotheses, references, stored["nll"], stored["tokens"], tokenizer
+            sources, hypotheses, first, stored["nll"], stored["tokens"], tokenizer, more
         )
         if _gives_the_scores(found, scores):
             return found
@@ -134,7 +146,10 @@ def read_lines(path: Path, size: int) -> list[str] | None:
 def sources_and_references(
     study: Study, record: Record, split: str, size: int
 ) -> tuple[list[str] | None, list[str] | None]:
-    """Return the two sides of a set from the run's folder, or else from the corpus."""
+    """Return the two sides of a set from the run's folder, or else from the corpus.
+
+    A sentence's references are joined by tabs.
+    """
     sources, references = (
         read_lines(text_path(study, record, split, kind), size) for kind in ("src", "ref")
     )
@@ -145,5 +160,6 @@ def sources_and_references(
         with suppress(UserError):
             dev = dev_set_of(data)
             if len(dev.references) == size:
-                return dev.source_lines, dev.references
+                rows = zip(dev.references, *dev.more_references, strict=True)
+                return dev.source_lines, list(map("\t".join, rows))
     return sources, references

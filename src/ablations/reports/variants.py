@@ -1,6 +1,7 @@
 """A study's records, grouped into variants, and the variant or run that a user names."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from ablations.config.identity import (
 from ablations.config.schema import DEFAULTS, Config
 from ablations.config.yaml_files import SWEEPS
 from ablations.errors import UserError, suggest
-from ablations.metrics import BLEU, Metric, Scores, reference_lengths
+from ablations.metrics import BLEU, Metric, Scores, reference_count, reference_lengths
 from ablations.reports.rescoring import Rescorer
 from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.records import Base, Failure, Grid, GridRow, Outcome, Record, Study
@@ -273,8 +274,10 @@ def _score_reader(study: Study, split: str) -> Callable[[Record], Scores | None]
     def from_record(record: Record) -> Scores | None:
         if not (metrics := of_split(record.metrics)):
             return None
-        scores = Scores(metrics, of_split(study.sentences(record.id)), record.signature)
-        return _checked(scores, study.sentences_path(record.id))
+        sentences = of_split(study.sentences(record.id))
+        # The record has the dev set's signature, and the test set may have other references.
+        signature = re.sub(r"^nrefs:\d+", f"nrefs:{reference_count(sentences)}", record.signature)
+        return _checked(Scores(metrics, sentences, signature), study.sentences_path(record.id))
 
     if split in SPLITS:
         return from_record

@@ -109,7 +109,10 @@ def evaluate(
         if (data := record.config.data) not in sets:
             read_as = apply_changes(record.config, reading).data
             sets[data] = read_held_out(files, vocabulary_of(data, record.vocabulary), read_as)
-    pairs = {data: digest([each.source_lines, each.references], 16) for data, each in sets.items()}
+    pairs = {
+        data: digest([each.source_lines, each.references, *each.more_references], 16)
+        for data, each in sets.items()
+    }
     done = store.read()
     _refuse_another_set(store, {record.id: pairs[record.config.data] for record in present}, done)
     for record in records:

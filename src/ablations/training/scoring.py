@@ -33,13 +33,15 @@ def score(
         nll=sentence_nll(model, held_out),
         tokens=held_out.target.lengths,
         tokenizer=held_out.tokenizer,
+        more_references=held_out.more_references,
     )
     return hypotheses, metrics.score_predictions(predictions, dict(held_out.sets))
 
 
 def save_texts(folder: Path, name: str, held_out: HeldOut, hypotheses: list[str]) -> None:
-    """Write `<name>.src`, `.hyp` and `.ref`, a sentence a line."""
-    texts = {"src": held_out.source_lines, "ref": held_out.references, "hyp": hypotheses}
+    """Write `<name>.src`, `.hyp` and `.ref`, a sentence a line. Tabs part its references."""
+    references = map("\t".join, zip(held_out.references, *held_out.more_references, strict=True))
+    texts = {"src": held_out.source_lines, "ref": list(references), "hyp": hypotheses}
     for suffix, lines in texts.items():
         write_text(folder / f"{name}.{suffix}", "".join(f"{line}\n" for line in lines))
 
