@@ -48,6 +48,20 @@ def test_carriage_returns_end_lines_only_where_nothing_else_does():
     assert decode_lines(b"a\rb\rc\n", "stdin") == ["a\rb\rc"]
 
 
+def test_a_file_is_unpacked_by_its_content_and_not_by_its_name(tmp_path):
+    (tmp_path / "plain.gz").write_bytes(CLEAN.encode())
+    (tmp_path / "packed.xz").write_bytes(gzip.compress(CLEAN.encode()))
+    assert [list(read_lines(path)) for path in tmp_path.iterdir()] == [LINES] * 2
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize("saved", ["utf-8", "utf-16", "utf-16-le"])
+def test_unicode_is_known_wherever_its_sample_ends(tmp_path, saved, shift):
+    lines = ["a" * shift, *["😀😀😀"] * 12_000]
+    (tmp_path / "file").write_bytes("\n".join(lines).encode(saved))
+    assert list(read_lines(tmp_path / "file", "latin-1")) == lines
+
+
 def test_another_encoding_is_never_guessed_and_never_garbles_unicode(workdir):
     Path("old").write_bytes(b"plain\n" * 200_000 + "Größe\n".encode("cp1252"))
     Path("new").write_bytes("Größe\n".encode())

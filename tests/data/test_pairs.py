@@ -79,6 +79,8 @@ FORMS = {
     "json with sorted keys": json_lines({"completion": b, "prompt": a} for a, b in PAIRS),
     "json lists": json_lines([n, *pair] for n, pair in enumerate(PAIRS)),
     "json": json_lines({"de": b, "id": 1, "en": a or None} for a, b in PAIRS),
+    "json array": json.dumps([{"de": b, "en": a} for a, b in PAIRS], indent=1),
+    "json array of lists": json.dumps([[n, *pair] for n, pair in enumerate(PAIRS)]),
     "nested json": json_lines({"translation": {"de": b, "en": a, "fr": "x"}} for a, b in PAIRS),
 }
 
@@ -151,7 +153,6 @@ def test_a_row_number_is_not_taken_for_indonesian():
 @pytest.mark.parametrize(
     ("content", "message", "setting"),
     [
-        (raw([("en", "fr"), *PLAIN]), ":1: there is no single column", {"columns": (1, 2)}),
         (
             raw([("input", "Mine", "output", "ref"), *((a, b, b, "?") for a, b in PLAIN)]),
             ":1: there is no telling",
@@ -161,12 +162,6 @@ def test_a_row_number_is_not_taken_for_indonesian():
             raw((a, f"Ligne {a}", b) for a, b in PLAIN),
             ":1: there is no telling",
             {"columns": (1, 3)},
-        ),
-        (raw(("deu", "eng", b, a) for a, b in PLAIN), ":1: its rows put de", {"columns": (4, 3)}),
-        (
-            json_lines({"from": "de", "to": "en", "src": b, "tgt": a} for a, b in PLAIN),
-            ":1: its rows put de",
-            {"columns": (4, 3)},
         ),
         (
             raw([("text", "translation", "source"), *((*pair, "The web") for pair in PLAIN)]),
@@ -225,13 +220,24 @@ def test_a_header_can_be_declared_or_denied(caplog):
     assert "makes a pair of 'de', 'en'" in caplog.text
 
 
-def test_a_table_in_the_other_direction_is_not_read_backwards():
-    with pytest.raises(UserError, match=r'its name puts de first.*"data\.columns" to \[2, 1\]'):
-        read(raw(BACKWARDS), "news.de-en.tsv")
-    assert read(raw(BACKWARDS), "news.de-en.tsv", columns=(2, 1)) == PAIRS
-    assert read(raw([("en", "de"), *PAIRS]), "news.de-en.tsv") == PAIRS
-    with pytest.raises(UserError, match='puts the column "de" first'):
-        read(raw([("en", "de"), *PAIRS]), columns=(2, 1))
+def test_a_row_that_tags_its_languages_is_no_header():
+    rows = [(a, "<en> " + a * bool(n), b, "<de> " + b * bool(n)) for n, (a, b) in enumerate(PLAIN)]
+    assert read(raw([("src", "src_prompt", "trg", "trg_prompt"), *rows])) == PLAIN
+    assert read(raw(rows), columns=(1, 3)) == PLAIN
+    with pytest.raises(UserError, match=r"data\.columns"):
+        read(raw([("a", "a before", "b", "b before"), *rows]))
+
+
+@pytest.mark.parametrize(
+    ("header", "target"),
+    [(("Basque", "Anglais"), "eu"), (("fr-CA", "en_AU"), "fr"), (("isl_Latn", "eng_Latn"), "is")],
+)
+def test_a_column_may_have_any_name_or_code_of_its_language(header, target):
+    assert read(raw([header, *BACKWARDS]), target=target) == PAIRS
+
+
+def test_a_machines_translation_is_not_taken_for_maltas():
+    assert read(raw([("de-mt", "src", "tgt", "en-mt"), *((a, a, b, b) for a, b in PLAIN)])) == PLAIN
 
 
 def test_ids_are_not_taken_for_a_side():
@@ -262,8 +268,8 @@ def test_a_test_set_in_sgml_gives_its_segments():
         (raw(PLAIN) + "no tab\n", ":7: 1 column"),
         ('{"en": "a", "de": "b"}\n\n{"en": "a"', ":3: expected one JSON object a line"),
         ('{"en": "a", "de": "b"}\n{"en": "a"}', ':2: "de" is missing'),
-        ('[{"en": "a", "de": "b"}]', ":1: expected one JSON object a line"),
-        ('{"en": "a", "de": ["b"]}', ':1: "de" is not text'),
+        ('[{"en": "a", "de": "b"}, {"en"', ": not valid JSON after"),
+        ('{"en": ["a"], "de": "b"}', ':1: "en" is not text'),
         ('{"en": "a", "de": "\\ud83d"}', ':1: "de" is not text'),
         pytest.param('{"en": "a", "de": "b"}\n' + "[" * 99_999, ":2: expected one", id="deep"),
     ],
@@ -291,9 +297,13 @@ def test_sides_of_unequal_length_get_both_counts(caplog):
     assert "a.de ends in a blank line" in caplog.text
 
 
-def test_files_in_the_wrong_roles_are_refused():
-    with pytest.raises(UserError, match="swap the two files"):
-        list(read_files([write_aligned("a", PLAIN)[::-1]], DataConfig()))
+@pytest.mark.parametrize("first", ["[1]", '["Yes", "no"]', "<URL> is down", "<title> was set"])
+def test_aligned_text_is_text_whatever_its_first_line(first):
+    pairs = [(first, first), *PLAIN]
+    assert list(read_files([write_aligned("a", pairs)], DataConfig())) == pairs
+
+
+def test_two_files_of_pairs_are_not_taken_as_aligned():
     Path("x").write_text(raw(PLAIN))
     with pytest.raises(UserError, match=re.escape("[[x], [x]]")):
         list(read_files([["x", "x"]], DataConfig()))

@@ -110,14 +110,14 @@ def test_a_worker_with_another_cache_finds_the_files_in_a_moved_folder(workdir, 
 
 def test_a_large_file_is_read_once_until_it_changes(monkeypatch):
     reads, read = [], pinning.read_files
-    monkeypatch.setattr(pinning, "read_files", lambda *given: reads.append(1) or read(*given))
+    monkeypatch.setattr(pinning, "read_files", lambda *a, **k: reads.append(1) or read(*a, **k))
     monkeypatch.setattr(pinning, "_ALWAYS_READ_BYTES", 0)
     data = own(train="a.tsv")
     first = fingerprint(data)
     assert (fingerprint(data), len(reads)) == (first, 2)  # it is too fresh to be trusted
     monkeypatch.setattr(pinning, "_CLOCK_TICK_SECONDS", 0)
     assert (fingerprint(data), fingerprint(data), len(reads)) == (first, first, 3)
-    assert fingerprint(own(train="a.tsv", columns=[2, 1])) != first
+    assert fingerprint(own(train="a.tsv", columns=[2, 1], check=False)) != first
     before = Path("a.tsv").stat()
     Path("a.tsv").write_bytes(Path("a.tsv").read_bytes().replace(b"e", b"o", 1))
     os.utime("a.tsv", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -133,7 +133,7 @@ def test_what_decides_the_dev_set_cannot_vary_within_a_study(change):
     Path("s.yaml").write_text(f"method: grid\nparameters:\n  data.{key}: {{value: {value}}}\n")
     with pytest.raises(UserError, match=rf's\.yaml:3: .*"data\.{key}" belongs in its config'):
         plan(sweep="s.yaml")
-    assert plan("train: a.tsv", f"data.{key}={value}").jobs[0].id != plan().jobs[0].id
+    assert plan("train: a.tsv, check: false", f"data.{key}={value}").jobs[0].id != plan().jobs[0].id
 
 
 def test_the_everyday_factors_can_be_swept():

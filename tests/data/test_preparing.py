@@ -96,6 +96,11 @@ def test_the_length_limit_is_exact():
         (sentences(), {"vocab_size": 37000}, r'"data.vocab_size" cannot be 37000.*at most \d+'),
         (sentences(), {"dev_size": 300}, "too few to hold out 300"),
         ([("a b", ""), ("c d", "")], {}, "every pair .* has an empty side"),
+        (
+            [(LONG * 9 + a, LONG * 9 + b) for a, b in sentences(4)],
+            {"check": False},
+            "every line over",
+        ),
         (sentences(), {"dev": [("a", "b"), ("a " * 20_000, "b")]}, "sentence 2 has 20,001 pieces"),
     ],
 )
@@ -182,7 +187,7 @@ def test_a_long_line_is_scored_apart_from_short_ones():
 def test_bleu_splits_words_as_the_target_language_needs(monkeypatch):
     pairs = [(a, "".join(chr(0x4E00 + ord(c)) for c in b)) for a, b in sentences()]
     with pytest.raises(UserError, match=r'script without spaces.*"data\.target"'):
-        prepare(on(pairs, pairs[:9]))
+        prepare(on(pairs, pairs[:9], check=False))
     data = prepare(on(pairs, pairs[:9], target="zh-CN"))
     dev = data.held_out["dev"]
     nearly = [line[:-1] for line in dev.references]

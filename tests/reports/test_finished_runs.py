@@ -179,6 +179,21 @@ def test_evaluate_scores_as_sacrebleu_does_and_keeps_text_out_of_the_results(stu
     assert cli("tables", "--split", "news").stdout == done.stdout
 
 
+def test_evaluate_scores_several_references_with_intervals(study, news):
+    references = [news[1], [" ".join(line.split()[: 1 + n % 5]) for n, line in enumerate(news[1])]]
+    Path("short.de").write_text("\n".join(references[1]), "utf-8")
+    done = cli("evaluate", "news.en", "news.de", "short.de", "--output", "out")
+    assert "nrefs:2|" in done.stdout
+    exported = [lines_of(path) for path in sorted(Path("out").glob("beam=2_*"))]
+    for name, oracle in {"bleu": sacrebleu.BLEU(), "ter": sacrebleu.TER()}.items():
+        row = ablations.table3("tiny", split="news", metric=name).iloc[1]
+        scores = [oracle.corpus_score(lines, references).score for lines in exported]
+        assert (row.seeds, row[name]) == (2, pytest.approx(np.mean(scores)))
+        assert row[f"delta_{name}_low"] <= row[f"delta_{name}"] <= row[f"delta_{name}_high"]
+    with pytest.raises(UserError, match="already names a set of other sentences"):
+        cli("evaluate", "news.en", "news.de")
+
+
 def test_evaluate_refuses_other_sentences_under_a_name_in_use(study, news):
     cli("evaluate", "news.en", "news.de", "--variant", "base")
     assert pd.read_csv(study.results / "table3-news.csv").note[1] == "2 not scored on this set"

@@ -17,7 +17,7 @@ MAX_LINE = 1_000_000
 """This counts characters. The longest lines of WMT14 have a few tens of thousands."""
 
 _BLOCK = 2**19  # below MAX_LINE, so only a line that spans blocks can be too long
-_SAMPLE = 2**16
+_SAMPLE, _SURROGATES = 2**15, range(0xD8, 0xE0)
 _RESAVE = "save it as UTF-8"
 _ADVICE = f'{_RESAVE}, or set "data.encoding" to its encoding, such as cp1252'
 
@@ -42,6 +42,7 @@ def read_text(path: File, encoding: str | None = None, errors: str = "strict") -
         # One setting serves all of a study's files, and must not garble those that are fine.
         while encoding and sample.isascii() and (later := file.read(_SAMPLE)):
             sample = later
+        sample += file.read(_SAMPLE)  # so that what ended the search is not at the very end
     with unpacked(path) as file:
         yield from _decoded(file, str(path), _encoding_of(sample, encoding), errors, _ADVICE)
 
@@ -53,7 +54,7 @@ def read_lines(path: File, encoding: str | None = None, errors: str = "strict") 
 
 def decode_lines(content: bytes, source: str) -> list[str]:
     """Return all the lines of something small, such as stdin. `source` names it in errors."""
-    encoding = _encoding_of(content[:_SAMPLE], None)
+    encoding = _encoding_of(content[: 2 * _SAMPLE], None)
     return list(_lines(_decoded(io.BytesIO(content), source, encoding, "strict", _RESAVE), source))
 
 
@@ -76,19 +77,22 @@ def _encoding_of(sample: bytes, stated: str | None) -> str:
     # Nearly any bytes are valid UTF-16, but without a mark only text that has zero bytes is.
     has_zeros = sample.count(0) > len(sample) / 100
     allowed = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if has_zeros else ["utf_8"])]
-    for cut in range(4 if len(sample) == _SAMPLE else 1):  # it may end inside a character
-        found = from_bytes(sample[: len(sample) - cut], cp_isolation=allowed, threshold=9).best()
-        if found:
-            is_ascii = found.encoding == "utf_8" and sample.isascii()  # as ISO-2022-JP's bytes are
-            return stated if stated and is_ascii else found.encoding.replace("_", "-")
-    return stated or "utf-8"
+    # A full sample may end inside a character. These places are between two in every encoding.
+    ends = range(len(sample), _SAMPLE, -4) if len(sample) == 2 * _SAMPLE else ()
+    end = next((n for n in ends if sample[n - 1] < 0x80 and sample[n - 2] not in _SURROGATES), None)
+    found = from_bytes(sample[:end], cp_isolation=allowed, threshold=9).best()
+    if not found or (sample.isascii() and not has_zeros):  # ISO-2022-JP's bytes are ASCII
+        return stated or "utf-8"
+    return found.encoding.replace("_", "-")
 
 
 def _decoded(
     file: IO[bytes], source: str, encoding: str, errors: str, advice: str
 ) -> Iterator[str]:
     decoder, done, block = codecs.getincrementaldecoder(encoding)(errors), 0, file.read(_BLOCK)
-    if block.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or block[257:263] == b"ustar\0":
+    if block.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or (
+        block[257:262] == b"ustar" and b"\0" in block[:257]
+    ):
         raise UserError(f"{source} is an archive or a workbook; unpack it, or save it as CSV")
     while True:
         try:

@@ -59,9 +59,7 @@ def _json_records(path: File, data: DataConfig) -> Records:
 
     start, number = next(read_text(path, data.encoding)), 0
     # The lines of JSON Lines may be lists too, but of texts.
-    is_array = re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start) or (
-        start.lstrip().startswith("[") and "\n" not in start.strip() and start.count('",') > 9
-    )
+    is_array = re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start)
     try:
         if is_array:
             text = ijson.from_iter(map(str.encode, filter(None, read_text(path, data.encoding))))

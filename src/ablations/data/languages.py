@@ -8,8 +8,8 @@ from functools import lru_cache
 from ablations.config.schema import DataConfig
 from ablations.errors import UserError, require
 
-# Corpora write Japanese as jp and Bokmål as Norwegian, and Cantonese is scored as Chinese is.
-_ALIASES = {"jp": "ja", "nb": "no", "yue": "zh"}
+# Corpora write Japanese as jp and Bokmål as Norwegian, and Cantonese and Wu score as Chinese.
+_ALIASES = {"jp": "ja", "nb": "no", "yue": "zh", "wuu": "zh"}
 # These scripts put no spaces between words, or none that BLEU's default could go by.
 _TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
 _TOKENIZERS |= dict.fromkeys(("th", "lo", "km", "my", "bo"), "char")

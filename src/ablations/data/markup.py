@@ -1,5 +1,6 @@
 """Pairs from the formats of translators and of shared tasks: TMX, XLIFF, WMT's XML and gettext."""
 
+import encodings
 import logging
 import re
 import tempfile
@@ -21,15 +22,14 @@ Unit = dict[str, list[str]]
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 # These hold the original document's formatting, and not text.
 _CODES = {"bpt", "ept", "it", "ph", "ut"}
+_UNTRANSLATED = {"new", "needs-translation"}
 _UNITS = {"tmx": {"tu"}, "xliff": {"trans-unit", "unit"}, "dataset": {"doc"}}
 
 log = logging.getLogger(__name__)
 
 
-def read_xml(path: File, data: DataConfig, start: str) -> Iterator[list[str]]:
-    """`start` is the file's first text, which may declare its encoding."""
-    declared = re.match(r"""\s*<\?xml[^>]*encoding=["'](?!utf|ucs)([\w-]+)""", start, re.IGNORECASE)
-    return _sides(path, _xml_units(path, data.encoding or (declared and declared[1])), data)
+def read_xml(path: File, data: DataConfig) -> Iterator[list[str]]:
+    return _sides(path, _xml_units(path, data.encoding), data)
 
 
 def read_gettext(paths: list[File], data: DataConfig) -> Iterator[list[str]]:
@@ -81,10 +81,20 @@ def _sides(path: File, units: Iterable[Unit], data: DataConfig) -> Iterator[list
         log.warning("%s: %d of %d entries lack a side, and are left out", path, total - kept, total)
 
 
+def _declared(path: File) -> str | None:
+    """Return the encoding that a file names, unless it is Unicode, which saving often falsifies."""
+    start = next(read_text(path, errors="replace"))
+    found = re.search(
+        r"""(?i)(?:<\?xml[^>]*encoding=["']|"Content-Type:.*charset=)([\w-]+)""", start
+    )
+    codec = found and encodings.search_function(found[1].lower())
+    return codec.name if codec and not codec.name.startswith(("utf", "ascii")) else None
+
+
 def _xml_units(path: File, encoding: str | None) -> Iterator[Unit]:
     from defusedxml import DefusedXmlException, ElementTree
 
-    blocks = filter(None, read_text(path, encoding))
+    blocks = filter(None, read_text(path, _declared(path) or encoding))
     first = [next(blocks, "").lstrip()]
     stream = SimpleNamespace(read=lambda _: first.pop() if first else next(blocks, ""))
     above: list[Element] = []
@@ -105,7 +115,7 @@ def _xml_units(path: File, encoding: str | None) -> Iterator[Unit]:
         raise UserError(
             f"{path} declares XML entities, which are not read; write them out"
         ) from None
-    except ParseError as error:
+    except (ParseError, RecursionError) as error:
         raise UserError(f"{path} is not valid XML ({error}); fix it, or export it again") from None
 
 
@@ -130,7 +140,9 @@ def _units_in(element: Element, above: list[Element]) -> Iterator[Unit]:
         target = stated.get("target-language") or stated.get("trgLang")
         names = (source, target) if source and target and source != target else ("source", "target")
         for part in element.findall("segment") or [element]:
-            yield {names[0]: [_text(part.find("source"))], names[1]: [_text(part.find("target"))]}
+            # Until it is translated, a target may hold a copy of its source.
+            done = (x for x in part.findall("target") if x.get("state") not in _UNTRANSLATED)
+            yield {names[0]: [_text(part.find("source"))], names[1]: [*map(_text, done)]}
 
 
 def _text(element: Element | None) -> str:
@@ -145,7 +157,7 @@ def _catalogue(path: File, encoding: str | None) -> tuple[str, dict[tuple[str | 
 
     with tempfile.TemporaryDirectory() as folder:  # polib would split a string at U+2028 too
         copy = Path(folder, "messages.po")
-        copy.write_bytes("\n".join(read_lines(path, encoding)).encode())
+        copy.write_bytes("\n".join(read_lines(path, _declared(path) or encoding)).encode())
         try:
             catalogue = polib.pofile(str(copy), encoding="utf-8")
         except OSError as error:

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, repeat, zip_longest
 from pathlib import Path
 
@@ -21,14 +22,14 @@ Pair = tuple[str, str]
 
 _CHUNK, _HEAD = 8192, 200
 _TALK_TAGS = "doc|url|keywords|speaker|talkid|title|description|reviewer|translator|transcript"
-_TALK_TAG = re.compile(rf"(?i)</?({_TALK_TAGS})\b")
+_TALK_TAG = re.compile(rf"(?i)</?({_TALK_TAGS})\b.*>$")
 # A format is known by its suffix, or else by how its text begins.
 _FORMATS = {
     "json": ("json jsonl ndjson", r'\s*\[\s*(\{\s*"|\[\s*")'),
     "sgml": ("sgm sgml", r"(?is)\s*(<(mteval|srcset|refset|tstset)\b|<doc\b.*<seg\b)"),
     "xml": ("tmx xlf xliff", r"(?i)\s*<(\?xml|!doctype|tmx|xliff|dataset)\b"),
-    "gettext": ("po", r'(\s*#.*[\r\n])*+\s*msg(id|ctxt) "'),
-    "talks": ("", r"(?i)\s*<(doc |url>)"),
+    "gettext": ("po", r'(\s*#[^\r\n]*)*+\s*msg(id|ctxt) "'),
+    "talks": ("", r"(?i)\s*(<doc\b[^<>]*>|<url>[^<>]*</url>)\s*<"),
 }
 
 log = logging.getLogger(__name__)
@@ -62,11 +63,14 @@ def aligned(
     paths: Sequence[File], data: DataConfig, errors: str = "strict"
 ) -> Iterator[tuple[str, ...]]:
     """Yield the files' sentences side by side. Any may end in more blank lines than the others."""
-    for row in zip_longest(*(_sentences(path, data, errors) for path in paths)):
+    # Beside plain text, or by its first line alone, JSON may be what a model is to write.
+    are_records = all(_is_json(path, data) for path in paths)
+    read = partial(_sentences, data=data, errors=errors, are_records=are_records)
+    for row in zip_longest(*map(read, paths)):
         if None not in row:
             yield row
         elif any(row):
-            sides = (enumerate(_sentences(path, data, errors), 1) for path in paths)
+            sides = (enumerate(read(path), 1) for path in paths)
             counts = [max((n for n, line in side if line), default=0) for side in sides]
             other = max(range(1, len(paths)), key=lambda n: counts[n] != counts[0])
             raise UserError(
@@ -83,13 +87,13 @@ def chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
 def _of_part(paths: list[File], data: DataConfig) -> Iterator[Sequence[str]]:
     """Yield each source with its references."""
     path = paths[0]
-    kind, start = _format(path, data)
+    kind, _ = _format(path, data)
     if all(_format(each, data)[0] == "gettext" for each in paths):
         return markup.read_gettext(paths, data)
     if len(paths) > 1:
         return _of_aligned(paths, data)
     if kind in ("xml", "sgml"):
-        return markup.read_xml(path, data, start)
+        return markup.read_xml(path, data)
     readers = {"zip": _of_zip, "parquet": fields.read_parquet, "json": fields.read_json}
     return readers.get(kind, tables.read_table)(path, data)
 
@@ -120,6 +124,8 @@ def _holds_one_side(path: File, data: DataConfig) -> bool:
         return fields.side_of(path, data) is not None
     if names_pairs(path.name) or start.count("\t") > start.count("\n") / 2:
         return False
+    if path.name.lower().endswith(f".{data.source.lower()}"):
+        return True
     try:
         list(islice(_of_part([path], data), _HEAD))
     except UserError:
@@ -127,10 +133,15 @@ def _holds_one_side(path: File, data: DataConfig) -> bool:
     return False
 
 
-def _sentences(path: File, data: DataConfig, errors: str) -> Iterator[str]:
+def _is_json(path: File, data: DataConfig) -> bool:
+    kind, start = _format(path, data)
+    return kind == "json" and (names_pairs(path.name) or start.startswith("{"))
+
+
+def _sentences(path: File, data: DataConfig, errors: str, are_records: bool) -> Iterator[str]:
     kind, start = _format(path, data)
     lines = read_lines(path, data.encoding, errors)
-    if kind == "json" and (field := fields.side_of(path, data)):
+    if are_records and (field := fields.side_of(path, data)):
         return (text.strip() for (text,) in fields.read_side(path, data, field))
     holds_both = kind == "xml" and re.search(r"(?is)<(tmx|xliff)\b|</src>\s*<ref\b", start)
     if holds_both or kind in ("zip", "parquet", "gettext"):

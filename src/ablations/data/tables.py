@@ -40,7 +40,7 @@ def read_table(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
 
 
 def read_workbook(path: File, file: IO[bytes], data: DataConfig) -> Iterator[Sequence[str]]:
-    """Read the sheets whose headers name the two sides, or else the first that has any cells."""
+    """Read the sheets whose headers name the two sides, or else the first that has a table."""
     import openpyxl
     from openpyxl.utils.escape import unescape
 
@@ -55,7 +55,8 @@ def read_workbook(path: File, file: IO[bytes], data: DataConfig) -> Iterator[Seq
 
     with warnings.catch_warnings(action="ignore"):  # of styles, which are not read
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-    tops = {sheet: top for sheet in sheets if (top := list(islice(rows(sheet), MOST_TITLES)))}
+    tops = {sheet: list(islice(rows(sheet), MOST_TITLES)) for sheet in sheets}
+    tops = {sheet: top for sheet, top in tops.items() if any(len(row) > 1 for _, row in top)}
     named = [x for x, top in tops.items() if any(columns.by_name(row, data) for _, row in top)]
     for sheet in tops:
         if sheet in (named or [*tops][:1]):
