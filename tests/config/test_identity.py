@@ -46,7 +46,7 @@ def test_every_setting_is_part_of_an_id():
     # These count only with their layer, or with a user's files; each has tests beside those.
     for section, names in (
         ("model", "window_in kernel rank chunk hashes span global_tokens stride max_relative"),
-        ("data", "train dev subwords columns header delimiter quoted encoding"),
+        ("data", "train dev subwords columns header delimiter quoted encoding check"),
     ):
         fixed |= {f"{section}.{name}" for name in names.split()}
     changes = [{key: others.get(key, "x2")} for key in DEFAULTS.keys() - fixed]

@@ -189,7 +189,8 @@ def test_evaluate_scores_several_references_with_intervals(study, news):
         row = ablations.table3("tiny", split="news", metric=name).iloc[1]
         scores = [oracle.corpus_score(lines, references).score for lines in exported]
         assert (row.seeds, row[name]) == (2, pytest.approx(np.mean(scores)))
-        assert row[f"delta_{name}_low"] <= row[f"delta_{name}"] <= row[f"delta_{name}_high"]
+        delta = "delta" if name == "bleu" else f"delta_{name}"
+        assert row[f"{delta}_low"] <= row[f"delta_{name}"] <= row[f"{delta}_high"]
     with pytest.raises(UserError, match="already names a set of other sentences"):
         cli("evaluate", "news.en", "news.de")
 

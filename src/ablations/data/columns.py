@@ -37,7 +37,7 @@ def by_name(names: Sequence[str], data: DataConfig) -> Chosen | None:
     return (
         _one_each([_called(names, language) for language in languages])
         or _one_each([_named_for(names, language) for language in languages])
-        or _one_each(_in_roles(names))
+        or _by_role(names)
         or _one_each([_tagged(names, language) for language in languages])
     )
 
@@ -48,12 +48,14 @@ def numbers(data: DataConfig) -> Chosen | None:
     return found if data.columns and len(found) == len(data.columns) else None
 
 
-def is_header(cells: Sequence[str]) -> bool:
+def is_header(cells: Sequence[str], data: DataConfig) -> bool:
     """Return whether a row that names no side is still no pair: `1, 2`, or `id, text, text2`."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    headings = [*filter(_is_heading, filled)]
     # "English, Englisch" and "Text, Text" are pairs.
-    distinct = {code_of(x) if is_language(x.casefold()) else x.casefold() for x in headings}
+    distinct = {code_of(x) if is_language(x) else x.casefold() for x in filter(_is_heading, filled)}
+    if not data.columns:  # so is "To, Zu", although those are the codes of Tongan and Zulu
+        stated = {"id", code_of(data.source), code_of(data.target)}
+        distinct = {x for x in distinct if x in stated or not (len(x) == 2 and is_language(x))}
     return len(filled) > 1 and (_is_numbering(filled) or len(distinct) > 1)
 
 
@@ -78,7 +80,7 @@ def choose(
         found = _by_content(names, rows, width, texts, place)
         return _ordered(found, names, place, in_order) if names else found
     # "id" is also the code of Indonesian, and "source" may say where a pair is from.
-    has_other_text = found == _one_each(_in_roles(names)) and set(texts) - set(found)
+    has_other_text = found == _by_role(names) and set(texts) - set(found)
     for n in found:
         if n not in texts and (has_other_text or names[n].casefold() == "id"):
             _refuse(place, f'no text in the column "{names[n]}"', names)
@@ -130,11 +132,16 @@ def _refuse(place: str, problem: str, cells: Sequence[str]) -> NoReturn:
     )
 
 
-def _in_roles(names: Sequence[str]) -> list[list[int]]:
+def _by_role(names: Sequence[str]) -> Chosen | None:
     """A name that is only a role, as `src` is, comes before `src_prompt` and `src_id`."""
-    headings = {n: _essence(name) for n, name in enumerate(names) if _is_heading(name)}
-    found = [[n for n, words in headings.items() if words & role] for role in _ROLES]
-    return [[n for n in each if len(headings[n]) == 1] or each for each in found]
+    found = _in_roles(names)
+    return _one_each([[n for n in x if len(_essence(names[n])) == 1] or x for x in found])
+
+
+def _in_roles(names: Sequence[str]) -> list[list[int]]:
+    return [
+        [n for n, x in enumerate(names) if _essence(x) & role and _is_heading(x)] for role in _ROLES
+    ]
 
 
 def has_role(names: Sequence[str]) -> bool:

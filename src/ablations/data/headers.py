@@ -39,7 +39,7 @@ def _header(path: str, head: list[Row], full: list[int], data: DataConfig) -> in
         return None
     # Further down, "source, target" is more likely a pair than a header.
     named = [n for n in full[: _MOST_FULL_TITLES + 1] if columns.by_name(head[n][1], data)]
-    for n in named + [n for n in full[:1] if data.header or columns.is_header(head[n][1])]:
+    for n in named + [n for n in full[:1] if data.header or columns.is_header(head[n][1], data)]:
         line, cells = head[n]
         if data.header:
             if _is_sentences(cells):

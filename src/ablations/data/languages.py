@@ -32,6 +32,8 @@ def code_of(language: str) -> str:
     import langcodes
 
     code = (words_of(language) or [""])[0]
+    if code == "src":  # a column's role, and also the code of a kind of Sardinian
+        return code
     with suppress(LookupError, ValueError):
         tag = str(langcodes.find(code)) if len(code) > 3 and code.isalpha() else code
         code = langcodes.Language.get(tag).prefer_macrolanguage().language or code
@@ -40,7 +42,7 @@ def code_of(language: str) -> str:
 
 def is_language(word: str) -> bool:
     """Only those with a two-letter code count, as most words of three letters are codes too."""
-    return len(code := code_of(word)) == 2 and _is_tag(code)
+    return len(code := code_of(word)) == 2 and word.isalpha() and _is_tag(code)
 
 
 def are_close(one: str, other: str) -> bool:
