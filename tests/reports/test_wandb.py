@@ -173,3 +173,22 @@ def test_a_server_that_hangs_leaves_the_summary_offline(wandb_server, monkeypatc
     assert conclude(study, ["positions"])[1].links() == {}
     assert "does not answer" in caplog.text
     assert len(list(study.runs.glob("wandb/offline-run-*"))) == 1
+
+
+def test_a_summary_counts_as_logged_only_once_it_is_uploaded(wandb_server, monkeypatch, caplog):
+    monkeypatch.setattr("ablations.reports.plots.plots", lambda _: [])
+    log_in(wandb_server, monkeypatch)
+    study, create_files = finished("positions"), wandb_server.CreateRunFiles
+
+    def hang(sent):
+        wandb_server.hanging = True
+        return create_files(sent)
+
+    wandb_server.CreateRunFiles = hang
+    logged = conclude(study, ["positions"])[1]
+    assert (logged.summaries, logged.summary_url) == ((), None)
+    assert "repeat the command" in caplog.text
+    wandb_server.CreateRunFiles, wandb_server.hanging = create_files, False
+    name = conclude(study, ["positions"])[1].summary_url.rpartition("/")[2]
+    (row,) = wandb_server.runs[name]["history"]
+    assert wandb_server.files[name, row["table3"]["path"]]

@@ -25,8 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def require_login(purpose: str) -> None:
+    """Raise UserError unless W&B takes the user's login, or TimeoutError if it does not answer."""
     if not service.is_logged_in():
         raise UserError(f"{purpose} needs W&B online; run `wandb login`, and unset WANDB_MODE")
+    service.connect()
 
 
 def create_sweep(content: dict[str, Any]) -> str:
@@ -42,7 +44,10 @@ def create_sweep(content: dict[str, Any]) -> str:
         with redirect_stdout(sys.stderr):  # it prints the link
             return service.within(_PATIENCE_SECONDS, create)
     except wandb.errors.Error as error:
-        raise UserError(f"W&B refused the sweep: {error}") from None
+        response = getattr(error.__cause__, "response", None)
+        is_forbidden = response and response.http_status in (401, 403, 404)
+        advice = f"; {service.OTHER_PROJECT}" if is_forbidden else ""
+        raise UserError(f"W&B refused the sweep: {error}{advice}") from None
 
 
 def run_agent(path: str) -> None:
@@ -66,9 +71,10 @@ def agents_sweep() -> str | None:
 
 def pull(project: str, only: str | None) -> Counter[str]:
     """Fetch the records that are missing here. Return the number of new ones for each study."""
-    require_login("pull")
-    if not service.is_reachable():
-        raise UserError("W&B does not answer; check the connection and pull again")
+    try:
+        require_login("pull")
+    except TimeoutError as error:
+        raise UserError(f"{error}; check the connection and pull again") from None
     new: Counter[str] = Counter()
     try:
         filters = {"config.study": only} if only else {}

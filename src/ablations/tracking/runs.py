@@ -1,6 +1,8 @@
 """A run's page in Weights & Biases. Records are the truth, so trouble here never fails a run."""
 
+import logging
 import os
+import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,17 +17,28 @@ from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record, Study, logged_name
 from ablations.tracking.service import ARCHIVE, finish_run, never_failing, start_run, within
 
+STOPPED = "it was stopped from W&B"
+"""This is the cause of the failure, of the kind `pruned`, that the Stop button leaves."""
+
 _SAMPLES, _TABLE_SECONDS = 10, 3
+_INTERRUPTED = 255
+"""W&B's client ends a run with this code after SIGINT."""
+
+log = logging.getLogger(__name__)
 
 
 class WandbRun:
     def __init__(self, job: Job, *, replay: bool = False) -> None:
         self._job, self.run = job, None
+        self._id_file = job.folder / "wandb.id"
+        """A resumed run carries on its page under this id. An agent chooses its own."""
+        has_agent = "WANDB_SWEEP_ID" in os.environ
         tags = [job.study, *job.sweeps, *["replay"] * replay]
         with never_failing():
             job.folder.mkdir(parents=True, exist_ok=True)
             self.run = start_run(
                 job.folder,
+                None if has_agent else self._new_id,
                 name=job.name[:128],
                 # A replay repeats a seed that its variant's group has already.
                 group=None if replay else f"{job.study}: {job.variant}"[:128],
@@ -34,8 +47,15 @@ class WandbRun:
                 config={"study": job.study, "variant": job.variant, "run_id": job.id}
                 | {"resolved": job.config.model_dump(mode="json")},
                 resume="allow",
-                id=None if "WANDB_SWEEP_ID" in os.environ else _lasting_id(job.folder),
+                id=None if has_agent else self._lasting_id(),
             )
+
+    def _lasting_id(self) -> str:
+        return self._id_file.read_text() if self._id_file.exists() else self._new_id()
+
+    def _new_id(self) -> str:
+        write_text(self._id_file, run_id := uuid.uuid4().hex[:12])
+        return run_id
 
     def log(self, values: Mapping[str, Any], step: int | None) -> None:
         if self.run:
@@ -59,7 +79,12 @@ class WandbRun:
         """End the run, as a failed one unless there is a record."""
         if not (run := self.run):
             return
+        exit_code = 0 if isinstance(outcome, Record) else 1
+        folder, is_online = os.path.relpath(Path(run.dir).parent), not run.offline
         with never_failing():
+            if was_stopped(outcome):  # a page that is marked as stopped would stop the run again
+                exit_code = _INTERRUPTED
+                self._id_file.unlink(missing_ok=True)
             if isinstance(outcome, Record):
                 run.log(outcome.logged_metrics())
             elif outcome:
@@ -68,7 +93,13 @@ class WandbRun:
                 path, study = Path(run.dir, ARCHIVE), Study(self._job.study)
                 path.write_bytes(archives.pack(study, [outcome.id], self._job.sweeps))
                 run.save(path, base_path=path.parent, policy="now")
-        finish_run(run, 0 if isinstance(outcome, Record) else 1)
+        if not finish_run(run, exit_code) and is_online:
+            command = shlex.join(["wandb", "sync", "--include-online", folder])
+            log.warning("W&B may lack the end of a run. To upload it: %s", command)
+
+
+def was_stopped(outcome: Record | Failure | None) -> bool:
+    return isinstance(outcome, Failure) and outcome.cause == STOPPED
 
 
 def replay(job: Job, outcome: Record | Failure) -> None:
@@ -78,11 +109,3 @@ def replay(job: Job, outcome: Record | Failure) -> None:
         values = {logged_name(name): value for name, value in point.items()}
         page.log(values, int(values.pop("step")))
     page.finish(outcome)
-
-
-def _lasting_id(folder: Path) -> str:
-    """Return the id under which a resumed run carries on its page. An agent chooses its own."""
-    path = folder / "wandb.id"
-    if not path.exists():
-        write_text(path, uuid.uuid4().hex[:12])
-    return path.read_text()

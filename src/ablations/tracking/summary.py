@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from ablations.config.identity import digest
 from ablations.store.files import Damaged, Stored, read_json
 
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS = 150
 """This is a backstop: each step that needs the server gives up well before."""
 
 log = logging.getLogger(__name__)

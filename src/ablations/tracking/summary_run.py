@@ -30,27 +30,30 @@ def main() -> None:
 
     note()
     logged_in, run = service.is_logged_in(), None
-    if request.summary and (run := _start(request.runs, request.content)):
-        summaries = (*read_state(request.runs).summaries, request.summary)
-        note(summaries=summaries, summary_url=None if run.offline else run.url)
+    if request.summary:
+        run = _start(request.runs, request.content)
+    if run:
+        url = None if run.offline else run.url
+        is_logged = _log(run, request.content)
     if request.workspace_for and not logged_in:
         note(workspace_for=request.workspace_for)
     elif request.workspace_for and (not run.offline if run else service.is_reachable()):
         try:
-            url = _save_workspace(request, run)
-            note(workspace_for=request.workspace_for, workspace_url=url)
+            note(workspace_for=request.workspace_for, workspace_url=_save_workspace(request, run))
         except UserError as error:
             log.warning("%s", error)
             note(workspace_for=request.workspace_for)
         except Exception as error:
             log.warning("W&B did not save the workspace; the next sweep tries again: %r", error)
-    if run:
-        service.finish_run(run)
+    if run and service.finish_run(run) and is_logged:
+        note(summaries=(*read_state(request.runs).summaries, request.summary), summary_url=url)
+    elif run:
+        log.warning("W&B did not get the whole summary; repeat the command to send it again")
     note()
 
 
 def _start(runs: Path, content: Content) -> wandb.Run | None:
-    run = service.start_run(
+    return service.start_run(
         runs,
         name=f"summary: {' '.join(content.sweeps)}"[:128],
         group=f"{content.study}: summaries"[:128],
@@ -58,15 +61,20 @@ def _start(runs: Path, content: Content) -> wandb.Run | None:
         tags=[tag[:64] for tag in (content.study, *content.sweeps, "summary")],
         config={"study": content.study, "sweeps": content.sweeps, "data": content.data},
     )
-    if run:
-        values: dict[str, Any] = {}
-        for name, text in content.tables.items():
-            table = json.loads(text)
-            values[name] = wandb.Table(table["columns"], table["data"], allow_mixed_types=True)
-        for path, caption in content.plots.items():
-            values[f"plots/{Path(path).stem}"] = wandb.Image(path, caption=caption)
-        run.log(values)
-    return run
+
+
+def _log(run: wandb.Run, content: Content) -> bool:
+    """Return whether the client took the tables and plots, for which it asks the server."""
+    values: dict[str, Any] = {}
+    for name, text in content.tables.items():
+        table = json.loads(text)
+        values[name] = wandb.Table(table["columns"], table["data"], allow_mixed_types=True)
+    for path, caption in content.plots.items():
+        values[f"plots/{Path(path).stem}"] = wandb.Image(path, caption=caption)
+    with service.never_failing():
+        service.while_answering(run, lambda: run.log(values))
+        return True
+    return False
 
 
 def _save_workspace(request: Request, run: wandb.Run | None) -> str:
