@@ -1,4 +1,4 @@
-# Table 3, last row. Keys that change together share one mapping; the empty one is base.
+# Table 3, last row. Keys that change together share one mapping.
 name: big
 method: grid
 metric: {name: dev/bleu, goal: maximize}
@@ -6,7 +6,7 @@ command: [ablations, trial, "${args_json}"]
 parameters:
   size:
     values:
-      - {}
+      - model.d_model: x1  # base; W&B would drop an empty mapping from a run's config
       - model.d_model: x2
         model.d_ff: x2
         model.heads: 16

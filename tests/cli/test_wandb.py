@@ -20,9 +20,17 @@ from commands import (
     until,
     write_tiny,
 )
+from studies import add_record, planned
+from wandb_server import points
 
 from ablations import table3
+from ablations.launch.options import Options
 from ablations.store.records import Study
+from ablations.sweeps import requests
+from ablations.sweeps.files import parse_point, parse_sweep
+from ablations.sweeps.states import is_settled, stored_jobs
+from ablations.sweeps.wandb_backend import for_wandb
+from ablations.tracking.runs import STOPPED
 
 SWEEP = ["sweep", "mine", "--config=tiny", "--accelerator=cpu"]
 HEADS = "{model: {parameters: {heads: {values: [2, 8]}}}, train.lr_scale: {value: 4e-1}}"
@@ -105,7 +113,7 @@ def test_agents_train_a_tuned_design_with_a_plug_in_and_its_free_key(wandb_serve
     assert (table.seeds.tolist(), table.against[2]) == ([1, 1, 1], "power")
     assert table["extra.power"].tolist()[1:] == [1.5, 1.5]
     by_agents = [each["displayName"] for each in wandb_server.runs.values() if each.get("sweep")]
-    assert sorted(by_agents) == sorted(f"{name} seed=1" for name in table.variant[1:])
+    assert sorted(by_agents) == sorted(f"{name} seed=1" for name in table.variant)
 
 
 @pytest.mark.slow
@@ -147,6 +155,99 @@ def test_a_point_that_wandb_stops_early_is_pruned_and_not_finished_afterwards(wa
     command = [*SWEEP, "--backend=wandb", "--study=s"]
     assert "1 pruned" in run(*command, env=os.environ | wandb_server.variables())[0]
     assert [failure.kind for failure in Study("s").failures().values()] == ["pruned"]
+
+
+@pytest.mark.slow
+def test_the_stop_button_saves_a_run_and_the_same_command_carries_it_on(wandb_server):
+    write_tiny()
+    command = ["train", "--config=tiny", "--study=s", "train.steps=1000000"]
+    wandb_server.stop_is_pressed = lambda _: True
+    _, messages = run(*command, env=os.environ | wandb_server.variables(), status=1)
+    assert "stopped from W&B" in messages
+    assert [each["exitcode"] for each in wandb_server.runs.values()] == [255]
+    (failure,) = Study("s").failures().values()
+    assert (failure.kind, failure.step) == ("pruned", step_reached())
+    assert Path("runs/s", failure.id, "resume.ckpt").exists()
+    assert not list(Path().rglob("wandb.id"))
+    (job,) = stored_jobs(Study("s"))
+    assert not is_settled(job, retry=False)
+
+
+@pytest.mark.slow
+def test_the_backend_does_not_finish_a_run_that_its_agent_was_told_to_stop(wandb_server):
+    write_tiny()
+    wandb_server.should_stop = lambda _: step_reached() > 0
+    command = [*SWEEP, "--backend=wandb", "--seeds=1", "--study=s", "train.steps=1000000"]
+    run(*command, env=os.environ | wandb_server.variables())
+    assert [failure.cause for failure in Study("s").failures().values()] == [STOPPED]
+
+
+@pytest.mark.slow
+def test_a_plain_agent_finds_our_runs_in_a_grid_of_steps_and_empty_mappings(wandb_server):
+    steps = "{distribution: q_uniform, min: 0.2, max: 0.35, q: 0.1}"
+    write_tiny(f"{{size: {{values: [{{}}]}}, model: {{parameters: {{dropout: {steps}}}}}}}", AGENTS)
+    plan = planned("mine", seeds=1)
+    plan.save()
+    done = {add_record(plan, job).id for job in plan.jobs}
+    online = os.environ | wandb_server.variables() | {"ABLATIONS_CONFIG": "toy"}
+    online["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), online["PATH"]])
+    for command in (["sweep", "sweeps/mine.yaml"], ["agent", "me/ablations/sweep0"]):
+        subprocess.run([sys.executable, "-m", "wandb", *command], env=online, check=True)
+    handed_out = wandb_server.sweeps["sweep0"]["handed_out"].values()
+    assert [args["model"]["value"]["dropout"] for args in handed_out] == [0.2, 0.2 + 0.1]
+    assert plan.study.records().keys() == done
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "{size: {values: [{}, {model.heads: 2}]}}",
+        "{model: {values: [{}, {heads: 2}]}}",
+        "{model.dropout: {distribution: q_uniform, min: 0.1, max: 0.4, q: 0.1}}",
+    ],
+)
+def test_the_backend_gives_wandb_just_our_points_and_none_that_is_empty(parameters):
+    write_tiny(parameters)
+    plan = planned("mine", seeds=2)
+    theirs = [json.dumps(each) for each in points(for_wandb(plan, plan.sweeps["mine"], Options()))]
+    assert not any("{}" in point for point in theirs)
+    runs = [requests.one_run("toy", parse_point(point), None).jobs[0].id for point in theirs]
+    assert sorted(runs) == sorted(job.id for job in plan.jobs)
+
+
+def test_no_shipped_sweep_has_an_empty_mapping():
+    files = sorted(Path(__file__).parents[2].glob("sweeps/*.yaml"))
+    assert files
+    assert [path.name for path in files if "{}" in path.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("method", "low", "theirs", "ours"),
+    [
+        ("grid", 0.1, 0.1 + 2 * 0.1, 0.3),
+        ("grid", 0.05, 0.05 + 0.1, 0.15),
+        ("grid", -0.3, -0.3 + 3 * 0.1, 0),
+        ("random", 0.05, 7 * 0.1, 0.7),
+        ("random", 0.05, 0.123, 0.123),
+    ],
+)
+def test_a_step_that_wandb_took_loses_its_rounding_error(method, low, theirs, ours):
+    spec = {"distribution": "q_uniform", "min": low, "max": 0.9, "q": 0.1}
+    content = {"method": method, "run_cap": 9, "parameters": {"extra.x": spec}}
+    (parameter,) = parse_sweep("mine", content, "mine").parameters
+    assert parameter.exact(theirs) == ours
+
+
+@pytest.mark.slow
+def test_a_refused_key_or_project_ends_the_backend_and_pull_with_the_way_out(wandb_server):
+    write_tiny()
+    wandb_server.forbidden_projects.add("ablations")
+    online = os.environ | wandb_server.variables()
+    _, messages = run(*SWEEP, "--backend=wandb", env=online, status=2)
+    assert "permission denied; set WANDB_ENTITY and WANDB_PROJECT" in messages
+    for command in ([*SWEEP, "--backend=wandb"], ["pull"]):
+        _, messages = run(*command, env=online | {"WANDB_API_KEY": "b" * 40}, status=2)
+        assert "run `wandb login --relogin`" in messages
 
 
 def test_without_a_login_the_backend_says_how_to_get_one():

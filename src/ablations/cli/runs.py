@@ -230,7 +230,7 @@ def trial(
     if "WANDB_SWEEP_ID" in os.environ:
         from ablations.sweeps.wandb_agent import run_point
 
-        run_point(plan, files.point_values(point), console, options)
+        plan = run_point(plan, files.point_values(point), console, options)
     else:
         api.run_sweep(plan, options, console)
     _show_record(plan, as_json=False)

@@ -66,6 +66,16 @@ class Parameter:
             low, high = (middle, high) if self.value(middle) < value else (low, middle)
         return high
 
+    def exact(self, value: Any) -> Any:
+        """Undo the rounding error in a step that W&B took: its 0.30000000000000004 is 0.3."""
+        if "q" not in self.spec or not is_number(value):
+            return value
+        is_on_a_grid = self.axis.get("whole")  # a grid steps from min, and a draw from zero
+        start = Fraction(str(self.spec["min"] if is_on_a_grid else 0))
+        q = Fraction(str(self.spec["q"]))
+        steps = (Fraction(value) - start) / q
+        return _plain(start + round(steps) * q) if abs(steps - round(steps)) < 1e-6 else value
+
     def changes(self, value: Any) -> list[Change]:
         return changes_of(self.key, value, self.place, self.source)
 

@@ -125,6 +125,9 @@ def raise_failures(plan: Plan) -> None:
     ruled_out = {job.id for job in plan.tuning if is_settled(job, retry=False)}
     if lines := failure_lines(job for job in all_jobs(plan) if job.id not in ruled_out):
         raise RunFailed("\n  ".join([f"{len(lines)} run(s) failed:", *lines]))
+    for job in () if plan.sweeps else plan.jobs:  # a sweep can do without a run that was stopped
+        if isinstance(failure := job.outcome(), Failure):
+            raise RunFailed(f"{job.name} has no scores, as {failure.cause} at step {failure.step}")
 
 
 def state_of(job: Job, outcome: Record | Failure | None) -> State:

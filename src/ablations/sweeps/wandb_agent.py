@@ -1,5 +1,6 @@
 """`ablations trial` under a W&B agent: one point that it hands out, and its place in the study."""
 
+import json
 import logging
 import os
 import re
@@ -17,13 +18,22 @@ from ablations.config.yaml_files import parse_yaml
 from ablations.errors import UserError
 from ablations.launch.options import Options
 from ablations.store.jobs import Job
-from ablations.store.records import Trial
+from ablations.store.records import Record, Trial
 from ablations.store.trials import trials_of
+from ablations.sweeps.bases import variant
 from ablations.sweeps.coordinator import run_sweep
-from ablations.sweeps.files import Sweep, parse_sweep
-from ablations.sweeps.planning import Plan, grid_of, new_trial, rows_of, search_of, seed_axis
+from ablations.sweeps.files import Sweep, parse_point, parse_sweep
+from ablations.sweeps.planning import (
+    Plan,
+    grid_of,
+    job_of,
+    new_trial,
+    rows_of,
+    search_of,
+    seed_axis,
+)
 from ablations.tracking import remote
-from ablations.tracking.runs import replay
+from ablations.tracking.runs import STOPPED, replay, was_stopped
 
 EXTENSIONS_VARIABLE = "ABLATIONS_EXTENSIONS"
 """`--backend wandb` names the file of the user's callbacks and loggers in this."""
@@ -35,8 +45,8 @@ class _Terminated(KeyboardInterrupt):
     pass
 
 
-def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: Options) -> None:
-    """Train the plan's one run. If it is done already, W&B gets a replay."""
+def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: Options) -> Plan:
+    """Train the point's one run, and return its plan. If it is done already, W&B gets a replay."""
     if path := os.environ.get(EXTENSIONS_VARIABLE):
         options = replace(options, extensions=Path(path).read_bytes())
     trial, sweep = None, _sweep()
@@ -47,6 +57,9 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
         )
     if sweep:
         job = plan.jobs[0].model_copy(update={"sweeps": (sweep.name,)})
+        if not isinstance(job.outcome(), Record) and (exact := _exact(sweep, point)) != point:
+            point, config = exact, variant(plan.base.written, parse_point(json.dumps(exact)))
+            job = job_of(plan.study, plan.base, config, [sweep.name])
         plan = replace(plan, jobs=[job], sweeps={sweep.name: sweep})
         try:
             trial = _store_sweep(plan, sweep, point)
@@ -54,19 +67,50 @@ def run_point(plan: Plan, point: Mapping[str, Any], console: Console, options: O
             log.warning("this run will be listed apart from its sweep: %s", error)
     (job,) = plan.jobs
     agent = os.getppid()
-    if sweep and sweep.hyperband:
-        signal.signal(signal.SIGTERM, _raise_terminated)
+    signal.signal(signal.SIGTERM, _raise_terminated)
     try:
         trained = run_sweep(plan, console, options)
     except _Terminated:
-        # An agent stops a run early with SIGTERM. So does a cluster, but it ends the agent too.
-        if sweep and trial and os.getppid() == agent and _is_at_a_rung(sweep, job):
-            cause = "W&B stopped it early"
-            plan.study.save_trial(trial.model_copy(update={"dropped": "pruned", "cause": cause}))
-            job.fail("pruned", cause)  # the checkpoint stays, in case that is wrong
+        # An agent stops a run with SIGTERM. So does a cluster, but it ends the agent too.
+        if os.getppid() == agent and (not job.outcome() or was_stopped(job.outcome())):
+            _note_stop(plan, sweep, trial)
         raise
-    if not trained and (outcome := job.outcome()):
+    if trained and was_stopped(job.outcome()):  # the run heard of it before its agent did
+        _note_stop(plan, sweep, trial)
+    if trained or not (outcome := job.outcome()):
+        return plan
+    if has_empty_mapping(point) and not (sweep and sweep.method != "grid"):
+        log.warning(
+            "this point is done, and is not replayed: W&B drops {} from a run's config, and would "
+            "hand the point out again; write base as {model.d_model: x1}"
+        )
+    else:
         replay(job, outcome)
+    return plan
+
+
+def _note_stop(plan: Plan, sweep: Sweep | None, trial: Trial | None) -> None:
+    """Past a rung, a stop is taken for hyperband's. The checkpoint stays, in case that is wrong."""
+    (job,), cause = plan.jobs, STOPPED
+    if sweep and trial and _is_at_a_rung(sweep, job):
+        cause = "W&B stopped it early"
+        plan.study.save_trial(trial.model_copy(update={"dropped": "pruned", "cause": cause}))
+    job.fail("pruned", cause)
+
+
+def has_empty_mapping(value: Any) -> bool:
+    return isinstance(value, Mapping) and (not value or any(map(has_empty_mapping, value.values())))
+
+
+def _exact(sweep: Sweep, point: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the point with the numbers that the same sweep has when it is run without W&B."""
+    parameters, exact = {each.key: each for each in sweep.parameters}, dict(point)
+    for name, value in point.items():
+        if parameter := parameters.get(prefix + name):
+            exact[name] = parameter.exact(value)
+        elif isinstance(value, Mapping):
+            exact[name] = _exact(sweep, value, f"{prefix}{name}.")
+    return exact
 
 
 def _raise_terminated(*_: object) -> None:
@@ -76,7 +120,7 @@ def _raise_terminated(*_: object) -> None:
 def _is_at_a_rung(sweep: Sweep, job: Job) -> bool:
     logged = sum(sweep.goal.metric in point for point in job.history())
     rungs = sweep.hyperband.rungs if sweep.hyperband else ()
-    return not job.outcome() and any(rung <= logged for rung in rungs)
+    return any(rung <= logged for rung in rungs)
 
 
 def _sweep() -> Sweep | None:

@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -28,16 +28,20 @@ from ablations.store.records import Failure, logged_name
 from ablations.store.trials import trial_result, trials_of
 from ablations.sweeps import coordinator, designs
 from ablations.sweeps.files import Sweep
+from ablations.sweeps.parameters import Parameter
 from ablations.sweeps.planning import Plan, seed_axis
 from ablations.sweeps.requests import preflight
 from ablations.sweeps.states import all_configs
 from ablations.sweeps.storage import Storage
-from ablations.sweeps.wandb_agent import EXTENSIONS_VARIABLE
+from ablations.sweeps.wandb_agent import EXTENSIONS_VARIABLE, has_empty_mapping
 from ablations.tracking import remote, service
+from ablations.tracking.runs import was_stopped
 from ablations.training.placement import Slot
 
 _PING_EVERY_SECONDS = 5
 _FALLING_BACK = "W&B does not answer, and its sweeps cannot run offline; Optuna takes over"
+_BASE = {"model.d_model": "x1"}
+"""This changes nothing. W&B would drop an empty mapping, and never see that its point is done."""
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +50,16 @@ def run_sweep(
     plan: Plan, console: Console, options: Options, after_round: Callable[[], None] = lambda: None
 ) -> None:
     """Run the agents, and then train what they leave, such as a base that no point lists."""
-    remote.require_login("--backend wandb")
+    with suppress(TimeoutError):  # Optuna will take over
+        remote.require_login("--backend wandb")
     slots = choose_slots(all_configs(plan), options)
     Storage(plan, options.storage)
     preflight(plan, retry=options.retry)
     plan.save()
     started = time.time()
 
-    def failed() -> set[str]:
-        failures = plan.study.failures().values()
-        return {each.id for each in failures if each.kind != "pruned" and is_fresh(each)}
+    def failures() -> list[Failure]:
+        return [*filter(is_fresh, plan.study.failures().values())]
 
     def is_fresh(failure: Failure) -> bool:
         with suppress(FileNotFoundError):  # an agent has just begun it again
@@ -63,7 +67,7 @@ def run_sweep(
         return False
 
     def giving_up() -> bool:
-        return options.fail_fast and bool(failed())
+        return options.fail_fast and any(each.kind != "pruned" for each in failures())
 
     try:
         for sweep in plan.sweeps.values():
@@ -83,7 +87,8 @@ def run_sweep(
                 log.warning("%s", error)
     except TimeoutError:
         log.warning(_FALLING_BACK)
-    coordinator.run_sweep(plan, console, options, after_round, tried=failed())
+    tried = {each.id for each in failures() if each.kind != "pruned" or was_stopped(each)}
+    coordinator.run_sweep(plan, console, options, after_round, tried=tried)
 
 
 def _is_over(plan: Plan, sweep: Sweep) -> bool:
@@ -118,15 +123,23 @@ def for_wandb(plan: Plan, sweep: Sweep, options: Options) -> dict[str, Any]:
             content = {key: value for key, value in content.items() if key not in designs.KEYS}
             configs = (job.config for job in plan.jobs if sweep.name in job.sweeps)
             rows = dict.fromkeys(json.dumps(variant_changes(plan.base.written, c)) for c in configs)
-            # Base's point is empty, which W&B would lose, so it is trained after the agents' runs.
-            listed = {"values": [*filter(None, map(json.loads, rows))]}
-            content |= {"method": "grid", "parameters": {"point": listed}}
-        elif has_cap:
+            content |= {"method": "grid", "parameters": _listed(map(json.loads, rows))}
+        elif has_cap or not all(map(_is_listed_alike, sweep.parameters)):
             points = [{change.key: change.value for change in point} for point in sweep.points]
-            content["parameters"] = {"point": {"values": json.loads(json.dumps(points))}}
+            content["parameters"] = _listed(json.loads(json.dumps(points, default=str)))
         if not (seed_axis(sweep) and sweep.design.is_plain):
             content["parameters"]["seed"] = {"values": grid.seeds}
     return content
+
+
+def _listed(points: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return {"point": {"values": [point or _BASE for point in points]}}
+
+
+def _is_listed_alike(parameter: Parameter) -> bool:
+    """Return whether W&B's grid has just our values. Rounding can give its steps one more."""
+    values = map(parameter.value, parameter.draws)
+    return "q" not in parameter.spec and not any(map(has_empty_mapping, values))
 
 
 class _Agents:

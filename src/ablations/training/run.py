@@ -1,7 +1,9 @@
 """One job in, one record out."""
 
 import logging
+import signal
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from ablations.store.checkpoints import Weights, load_weights, save_weights
 from ablations.store.files import is_valid_zip
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record, Study
-from ablations.tracking.runs import WandbRun
+from ablations.tracking.runs import STOPPED, WandbRun
 from ablations.training import extensions
 from ablations.training.callbacks import Diverged, Point, Stopped
 from ablations.training.finished import module_of
@@ -59,12 +61,17 @@ def run_rank_zero(job: Job, slot: Slot, rank: Rank) -> None:
         if isinstance(job.outcome(), Record):
             return  # another command got there first
         job.remove_partial_files()
+        stop_button = threading.Event()  # W&B's client passes it on as SIGINT
+        signal.signal(signal.SIGINT, lambda *_: stop_button.set())
         wandb_run = WandbRun(job)
         outcome: Record | Failure | None = None
         try:
-            outcome = _train_and_score(job, _set_up(job, slot, rank), wandb_run)
+            outcome = _train_and_score(job, _set_up(job, slot, rank), wandb_run, stop_button)
         except Stopped as stop:
             log.info("%s", stop)
+            if stop_button.is_set():
+                log.warning("%s, and has saved itself; the same command carries it on", STOPPED)
+                outcome = job.fail("pruned", STOPPED)
         except Diverged as error:
             job.remove_resume_state()
             log.error("diverged at step %d: %s", error.step, error)
@@ -109,10 +116,14 @@ def _crashed(job: Job, rank: Rank, error: Exception) -> Failure:
     return job.fail("crashed", who + _without_paths(error))
 
 
-def _train_and_score(job: Job, hardware: Hardware, wandb_run: WandbRun) -> Record:
+def _train_and_score(
+    job: Job, hardware: Hardware, wandb_run: WandbRun, stop_button: threading.Event
+) -> Record:
     def report(point: Point) -> None:
         log.info(" ".join(f"{name}={value:.6g}" for name, value in point.items()))
         job.save_progress(point)
+        if stop_button.is_set():  # only during training does this signal save the run
+            signal.raise_signal(signal.SIGTERM)
 
     check_code(job.config, job.code)
     corpus = prepare(job.config.data)
