@@ -88,9 +88,6 @@ class StandIn(ThreadingHTTPServer):
         bucket = {"id": name, "name": name, "project": PROJECT}
         return {"upsertBucket": {"bucket": bucket, "inserted": True}}
 
-    def RunStoppedStatus(self, sent):
-        return {"project": {"run": {"stopped": self.stop_is_pressed(self.runs[sent["runId"]])}}}
-
     def CreateRunFiles(self, sent):
         files = [{"name": n, "uploadUrl": self._file_url(sent["run"], n)} for n in sent["files"]]
         return {"createRunFiles": {"runID": sent["run"], "uploadHeaders": [], "files": files}}
