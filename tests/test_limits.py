@@ -68,6 +68,10 @@ def test_a_no_break_space_in_yaml_is_a_space(workdir, space):
     assert load_config("pasted.yaml") == load_config("plain.yaml")
 
 
+def test_a_no_break_space_within_a_name_stays():
+    assert parse_overrides(["data.train=corpus\xa0(1).tsv"])[0].value == "corpus\xa0(1).tsv"
+
+
 def test_an_argument_has_no_comment():
     (change,) = parse_overrides(["data.train=[part #1.en, #1\xa0a.de]"])
     assert change.value == ["part #1.en", "#1\xa0a.de"]

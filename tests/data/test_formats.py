@@ -267,3 +267,68 @@ def test_a_file_of_one_long_line_streams(name, monkeypatch):
     tracemalloc.stop()
     assert read_count == count
     assert peak < Path(name).stat().st_size / 2
+
+
+def test_a_paragraph_is_paired_by_its_sentences_and_a_line_break_is_a_space():
+    def marked(texts):
+        return " ".join(f'<mrk mtype="seg" mid="{n}">{text}</mrk>' for n, text in enumerate(texts))
+
+    sources, targets = zip(*ESCAPED, strict=True)
+    broken = [text.replace(" ", '<x ctype="lb"/>', 1) for text in targets[:3]]
+    paragraph = f"<source>{' '.join(sources)}</source><seg-source>{marked(sources)}</seg-source>"
+    unit = f"<trans-unit>{paragraph}<target>{marked(broken)}</target></trans-unit>"
+    Path("a.xlf").write_text(xliff_1([unit]), "utf-8")
+    assert read("a.xlf") == PAIRS[:3]
+
+
+def test_a_memory_gives_the_stated_region_or_else_its_first():
+    (a, b), (c, d), *_ = ESCAPED
+    units = [tuv("en", a) + tuv("de-DE", b) + tuv("de-AT", d), tuv("en", c) + tuv("de-DE", d)]
+    Path("a.tmx").write_text(tmx(units), "utf-8")
+    assert read("a.tmx") == PAIRS[:2]
+    assert read("a.tmx", target="de-AT") == [(SOURCES[0], TARGETS[1])]
+
+
+def test_an_untranslated_message_is_no_sentence_of_its_catalogues_language():
+    for name, texts in (("en", [""] * 4), ("de", ["", *TARGETS[1:]])):
+        messages = zip(map(json.dumps, SOURCES), texts, strict=True)
+        entries = (
+            f"msgid {a}\nmsgstr {json.dumps(b, ensure_ascii=False)}\n\n" for a, b in messages
+        )
+        Path(f"{name}.po").write_text("".join(entries), "utf-8")
+    assert read("de.po", "en.po", source="de", target="en") == [pair[::-1] for pair in PAIRS[1:]]
+
+
+def test_json_of_one_language_may_be_one_line_and_must_be_in_order():
+    for name, texts in (("en", SOURCES), ("de", TARGETS)):
+        Path(f"{name}.json").write_text(json.dumps(texts))
+        records = [json.dumps({"id": n, "text": text}) for n, text in enumerate(texts)]
+        Path(f"{name}.jsonl").write_text("\n".join(records[:: 1 if name == "en" else -1]))
+    assert read("en.json", "de.json") == PAIRS
+    with pytest.raises(UserError, match="same ids in different orders"):
+        read("en.jsonl", "de.jsonl")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [("German (Germany)", "English (United States)"), ("Target language", "Source language")],
+)
+def test_a_workbooks_errors_and_hidden_sheets_are_no_text(header):
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet()):
+        for row in (header, ("#N/A", SOURCES[0]), *(pair[::-1] for pair in PAIRS)):
+            sheet.append(row)
+    sheet.sheet_state = "hidden"
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [(SOURCES[0], ""), *PAIRS]
+
+
+def test_references_that_would_not_be_scored_as_such_are_named(caplog):
+    rows = ["source\treference\treference2", *(f"{a}\t{b}\t{b}" for a, b in PAIRS)]
+    Path("a.tsv").write_text("\n".join(rows), "utf-8")
+    assert read("a.tsv") == PAIRS
+    assert '"reference2" is left out' in caplog.text
+    Path("a.en").write_text("\n".join(SOURCES), "utf-8")
+    Path("a.de").write_text("\n".join([*TARGETS[:2], *(f"{b}\t{b}" for b in TARGETS[2:])]), "utf-8")
+    with pytest.raises(UserError, match="2 of 4 sampled targets hold a tab"):
+        read("a.en", "a.de")

@@ -17,19 +17,20 @@ V100, H100 = Card("Tesla V100", 580, 7.0), Card("H100", 580, 9.0)
         (H100._replace(driver=550), "13.0", False, "needs driver 580, not 550", "cu126"),
         (Card("P100", 470, None), "13.0", False, "needs driver 580, not 470", "cu126"),
         (H100, None, False, "for the CPU alone", "cu130"),
+        (Card("B200", 570, 10.0), "12.6", True, "update the driver to 580 and run", "cu130"),
     ],
 )
 def test_a_card_that_torch_cannot_use_gets_its_cause_and_cure(
     card, cuda, is_available, cause, wheels
 ):
-    trouble = trouble_with([card], "2.13.0+local", cuda, is_available)
+    trouble = trouble_with(card, "2.13.0+local", cuda, is_available)
     assert cause in trouble
     assert trouble.endswith(f"torch==2.13.0 --index-url https://download.pytorch.org/whl/{wheels}")
 
 
 @pytest.mark.parametrize(("card", "cuda"), [(H100, "13.0"), (V100._replace(driver=550), "12.6")])
 def test_a_card_that_works_is_no_trouble(card, cuda):
-    assert trouble_with([card], "2.13.0", cuda, True) is None
+    assert trouble_with(card, "2.13.0", cuda, True) is None
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's card")

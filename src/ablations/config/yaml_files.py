@@ -46,8 +46,9 @@ _HIDE, _RESTORE = (
     str.maketrans(_BREAKS, _STAND_INS),
     str.maketrans(_STAND_INS + _HASH, f"{_BREAKS}#"),
 )
-# Text that is copied from a web page has no-break spaces. Only within a name can one be meant.
-_ODD_SPACE = re.compile(r"(?<!\w)[{0}]|[{0}](?!\w)".format("\xa0\u2000-\u200a\u202f\u205f\u3000"))
+# Text that is copied from a web page has no-break spaces. Only within a value can one be meant.
+_ODD = r"[\xa0\u2000-\u200a\u202f\u205f\u3000]"
+_ODD_SPACE = re.compile(rf"(?<![^\s:,\[{{#-]){_ODD}|{_ODD}(?![^\s#,\]}}])")
 
 
 class _OverLimit(Exception):

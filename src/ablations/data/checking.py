@@ -71,6 +71,9 @@ def _findings(rows: list[tuple[str, ...]], data: DataConfig) -> Iterator[Finding
         if len(lines) >= _FEWEST and are_ids(lines) and not all(map(are_ids, sides)):
             problem = f"{name} holds ids or numbers, such as {lines[0][:50]!r}; give the text alone"
             yield not data.columns and not re.search(r"[^\W\d]", "".join(lines)), problem
+    if (tabbed := sum("\t" in row[1] for row in rows)) > max(1, len(rows) / 50):
+        problem = f"{tabbed} of {len(rows)} sampled targets hold a tab, and count as one sentence"
+        yield tabbed > len(rows) / 5, f"{problem}; give each reference a file of its own"
     source, target = code_of(data.source), code_of(data.target)
     alike = sum(row[0].casefold() == row[1].casefold() for row in rows) / len(rows)
     if len(rows) >= _FEWEST and alike > (0.9 if source == target else 0.5):

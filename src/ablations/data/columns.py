@@ -39,7 +39,14 @@ def by_name(names: Sequence[str], data: DataConfig) -> Chosen | None:
         or _one_each([_named_for(names, language) for language in languages])
         or _by_role(names)
         or _one_each([_tagged(names, language) for language in languages])
+        or _by_plain_name(names, data)
     )
+
+
+def _by_plain_name(names: Sequence[str], data: DataConfig) -> Chosen | None:
+    """Two columns may be headed `English (United States)` or `Source language`."""
+    plain = [re.sub(r"(?i) (\(.*\)|language)\s*$", "", name) for name in names]
+    return by_name(plain, data) if len(names) == 2 and plain != [*names] else None
 
 
 def numbers(data: DataConfig) -> Chosen | None:
@@ -84,6 +91,12 @@ def choose(
     for n in found:
         if n not in texts and (has_other_text or names[n].casefold() == "id"):
             _refuse(place, f'no text in the column "{names[n]}"', names)
+    stems = [re.sub(r"[\d\W_]+$", "", name.casefold()) for name in names]
+    for n in (n for n in texts if n not in found and stems[n] == stems[found[1]]):
+        message = (
+            '%s: "%s" is left out; to score it as a further reference, add it to "data.columns"'
+        )
+        log.warning(message, place, names[n])
     return found
 
 

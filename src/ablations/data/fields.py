@@ -38,6 +38,20 @@ def side_of(path: File, data: DataConfig) -> str | None:
     return texts[0] if len(texts) == 1 else None
 
 
+def check_order(paths: Sequence[File], data: DataConfig) -> None:
+    """Refuse files of one language each that have the same ids in different orders."""
+    totals, differ = [0] * len(paths), False
+    for records in zip(*(_json_records(path, data) for path in paths), strict=False):
+        if None in (ids := [record.get("id") for _, record in records]):
+            return
+        totals = [total + hash(str(each)) for total, each in zip(totals, ids, strict=True)]
+        differ |= len(set(map(str, ids))) > 1
+    if differ and len(set(totals)) == 1:
+        raise UserError(
+            f"{paths[0]} and {paths[1]} have the same ids in different orders; sort both by id"
+        )
+
+
 def read_parquet(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
     require("pyarrow", "pyarrow", f"reading {path.name}")
     import pyarrow.parquet
@@ -60,6 +74,7 @@ def _json_records(path: File, data: DataConfig) -> Records:
     start, number = next(read_text(path, data.encoding)), 0
     # The lines of JSON Lines may be lists too, but of texts.
     is_array = re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start)
+    is_array = is_array or (".jsonl" not in path.name and re.fullmatch(r"\s*\[[^\r\n]*\s*", start))
     try:
         if is_array:
             text = ijson.from_iter(map(str.encode, filter(None, read_text(path, data.encoding))))

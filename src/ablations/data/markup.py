@@ -13,16 +13,17 @@ from xml.etree.ElementTree import Element, ParseError
 from ablations.config.schema import DataConfig
 from ablations.config.text import File, read_lines, read_text
 from ablations.data import columns
-from ablations.data.languages import code_of
+from ablations.data.languages import code_of, words_of
 from ablations.errors import UserError
 
 Unit = dict[str, list[str]]
 """A unit has one sentence's texts, by their language or else as `source` and `target`."""
+Messages = dict[tuple[str | None, str], str]
 
 _LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 # These hold the original document's formatting, and not text.
 _CODES = {"bpt", "ept", "it", "ph", "ut"}
-_UNTRANSLATED = {"new", "needs-translation"}
+_UNTRANSLATED = {"new", "needs-translation", "initial"}
 _UNITS = {"tmx": {"tu"}, "xliff": {"trans-unit", "unit"}, "dataset": {"doc"}}
 
 log = logging.getLogger(__name__)
@@ -34,21 +35,31 @@ def read_xml(path: File, data: DataConfig) -> Iterator[list[str]]:
 
 def read_gettext(paths: list[File], data: DataConfig) -> Iterator[list[str]]:
     """Read a catalogue's translations, or pair those of catalogues of the same messages."""
-    (language, first), *others = (_catalogue(path, data.encoding) for path in paths)
-    if not others:
+    catalogues = [_catalogue(path, data.encoding) for path in paths]
+    if len(catalogues) == 1:
+        ((language, first),) = catalogues
         names = ["source", "target"][:: -1 if code_of(language) == code_of(data.source) else 1]
         units = ({names[0]: [key[1]], names[1]: [text]} for key, text in first.items())
         return _sides(paths[0], units, data)
-    if any(len(first.keys() & other.keys()) <= len(first) / 2 for _, other in others):
+    first, *others = (_with_originals(*catalogue) for catalogue in catalogues)
+    if any(len(first.keys() & other.keys()) <= len(first) / 2 for other in others):
         raise UserError(
             f"{paths[0]} and {paths[1]} are gettext catalogues of different messages; to read "
             f"each one's own translations, write [[{paths[0].name}], [{paths[1].name}]]"
         )
     units = (
-        {"source": [text or key[1]], "target": [other.get(key, "") for _, other in others]}
+        {"source": [text], "target": [other.get(key, "") for other in others]}
         for key, text in first.items()
     )
     return _sides(paths[0], units, data)
+
+
+def _with_originals(language: str, texts: Messages) -> Messages:
+    """A catalogue in the messages' own language, which is English as a rule, may leave them out."""
+    translated = sum(text not in ("", message) for (_, message), text in texts.items())
+    if translated and code_of(language) != "en":
+        return texts
+    return {key: text or key[1] for key, text in texts.items()}
 
 
 def segments(lines: Iterable[str]) -> list[str]:
@@ -59,7 +70,9 @@ def segments(lines: Iterable[str]) -> list[str]:
 
 def _sides(path: File, units: Iterable[Unit], data: DataConfig) -> Iterator[list[str]]:
     """Yield each unit's source and translations. One that lacks either is no pair."""
-    choose = cache(lambda names: columns.numbers(data) or columns.by_name(names, data))
+    choose = cache(
+        lambda names: columns.numbers(data) or columns.by_name(_one_region(names, data), data)
+    )
     seen: set[tuple[str, ...]] = set()
     total = kept = 0
     for unit in units:
@@ -79,6 +92,20 @@ def _sides(path: File, units: Iterable[Unit], data: DataConfig) -> Iterator[list
         )
     if kept < total:
         log.warning("%s: %d of %d entries lack a side, and are left out", path, total - kept, total)
+
+
+def _one_region(tags: tuple[str, ...], data: DataConfig) -> list[str]:
+    """Keep one tag of each language: the stated one, or else the first if no region was stated."""
+    kept = list(tags)
+    if data.columns or code_of(data.source) == code_of(data.target):
+        return kept
+    for stated in (data.source, data.target):
+        words = words_of(stated)
+        own = [tag for tag in tags if code_of(tag) == code_of(stated)]
+        fitting = [tag for tag in own if words_of(tag)[1:] == words[1:]]
+        fitting += [tag for tag in own if not (words[1:] and words_of(tag)[1:])]
+        kept = ["" if tag in own and tag not in fitting[:1] else tag for tag in kept]
+    return kept
 
 
 def _declared(path: File) -> str | None:
@@ -141,17 +168,31 @@ def _units_in(element: Element, above: list[Element]) -> Iterator[Unit]:
         names = (source, target) if source and target and source != target else ("source", "target")
         for part in element.findall("segment") or [element]:
             # Until it is translated, a target may hold a copy of its source.
-            done = (x for x in part.findall("target") if x.get("state") not in _UNTRANSLATED)
-            yield {names[0]: [_text(part.find("source"))], names[1]: [*map(_text, done)]}
+            states = {each.get("state") for each in (part, *part.findall("target"))}
+            targets = [] if states & _UNTRANSLATED else part.findall("target")
+            sentences = _marked_segments(part.find("seg-source"))
+            for key, sentence in (sentences or {"": part.find("source")}).items():
+                found = (_marked_segments(each).get(key) if sentences else each for each in targets)
+                yield {names[0]: [_text(sentence)], names[1]: [*map(_text, found)]}
+
+
+def _marked_segments(element: Element | None) -> dict[str, Element | None]:
+    """Return the sentences that a paragraph of XLIFF 1.2 was divided into, by their ids."""
+    marks = [] if element is None else element.iter("mrk")
+    return {mark.get("mid", ""): mark for mark in marks if mark.get("mtype") == "seg"}
 
 
 def _text(element: Element | None) -> str:
-    if element is None or element.tag in _CODES:
+    if element is None:
+        return ""
+    if {"lb", "xlf:lb"} & {element.get(name) for name in ("type", "ctype", "subType")}:
+        return " "  # it stands for a line break
+    if element.tag in _CODES:
         return ""
     return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
 
 
-def _catalogue(path: File, encoding: str | None) -> tuple[str, dict[tuple[str | None, str], str]]:
+def _catalogue(path: File, encoding: str | None) -> tuple[str, Messages]:
     """Return its language, and its translations by context and message. A fuzzy one is blank."""
     import polib
 

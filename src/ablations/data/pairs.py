@@ -65,6 +65,8 @@ def aligned(
     """Yield the files' sentences side by side. Any may end in more blank lines than the others."""
     # Beside plain text, or by its first line alone, JSON may be what a model is to write.
     are_records = all(_is_json(path, data) for path in paths)
+    if are_records:
+        fields.check_order(paths, data)
     read = partial(_sentences, data=data, errors=errors, are_records=are_records)
     for row in zip_longest(*map(read, paths)):
         if None not in row:
@@ -161,6 +163,8 @@ def _of_aligned(paths: list[File], data: DataConfig) -> Iterator[Sequence[str]]:
     head = list(islice(rows, _HEAD))
     sides = [[line for line in side if line] for side in zip(*head, strict=True)]
     tabbed = [sum("\t" in x for x in side) > max(len(side) / 2, 1) for side in sides]
+    for n, side in enumerate(sides[1:], 1):  # a number before a tab is no reference
+        tabbed[n] = tabbed[n] and not columns.are_ids([line.partition("\t")[0] for line in side])
     if sum(map(len, sides)) > 4 and all("\t" in line for side in sides for line in side):
         raise UserError(
             f"{paths[0]} and {paths[1]} are taken as aligned, but each has a tab in every line; "

@@ -42,12 +42,15 @@ def read_table(path: File, data: DataConfig) -> Iterator[Sequence[str]]:
 def read_workbook(path: File, file: IO[bytes], data: DataConfig) -> Iterator[Sequence[str]]:
     """Read the sheets whose headers name the two sides, or else the first that has a table."""
     import openpyxl
+    from openpyxl.cell.cell import ERROR_CODES
     from openpyxl.utils.escape import unescape
 
     def rows(sheet: Any) -> Iterator[Row]:
         sheet.reset_dimensions()  # some programs state them wrongly
         for line, values in enumerate(sheet.values, 1):
-            cells = ["" if value is None else unescape(str(value)) for value in values]
+            cells = [
+                "" if value in (None, *ERROR_CODES) else unescape(str(value)) for value in values
+            ]
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
@@ -55,7 +58,11 @@ def read_workbook(path: File, file: IO[bytes], data: DataConfig) -> Iterator[Seq
 
     with warnings.catch_warnings(action="ignore"):  # of styles, which are not read
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-    tops = {sheet: list(islice(rows(sheet), MOST_TITLES)) for sheet in sheets}
+    tops = {
+        sheet: list(islice(rows(sheet), MOST_TITLES))
+        for sheet in sheets
+        if sheet.sheet_state == "visible"
+    }
     tops = {sheet: top for sheet, top in tops.items() if any(len(row) > 1 for _, row in top)}
     named = [x for x, top in tops.items() if any(columns.by_name(row, data) for _, row in top)]
     for sheet in tops:

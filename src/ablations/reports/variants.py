@@ -296,8 +296,8 @@ def _score_reader(study: Study, split: str) -> Callable[[Record], Scores | None]
 
 def _checked(scores: Scores, path: Path) -> Scores:
     """A score is shown beside an interval from its sentences, so the two must be of one run."""
-    from_sentences = BLEU.score(scores.sentences["bleu"].sum(axis=0))
-    if not np.isclose(from_sentences, scores.metrics["bleu"], atol=1e-4):
+    counts = scores.sentences.get("bleu")
+    if counts is None or abs(BLEU.score(counts.sum(axis=0)) - scores.metrics["bleu"]) > 1e-3:
         raise UserError(
             f"{path} does not give the BLEU in {path.stem}.json beside it; restore both from one "
             "copy, or delete both and repeat the command that made them"

@@ -37,27 +37,31 @@ def load_weights(path: Path, wanted: Config | None = None) -> Weights | None:
     if (content := _load(path, WEIGHTS_FORMAT)) is None:
         return None
     config = Config.model_validate(content["config"])
-    if wanted and _what_trains(config) != _what_trains(wanted):
-        raise UserError(f"{path} holds another run's weights; restore the right ones, or delete it")
+    _check_owner(path, config, wanted)
     return Weights(config, content["state_dict"], content["curve"], content["provenance"])
 
 
-def _what_trains(config: Config) -> str:
+def _check_owner(path: Path, config: Config, wanted: Config | None) -> None:
     """Runs that differ only in their decoding share their weights."""
-    return weights_id(Config(), config, "")
+    if wanted and weights_id(Config(), config, "") != weights_id(Config(), wanted, ""):
+        raise UserError(f"{path} holds another run's weights; restore the right ones, or delete it")
 
 
 def save_resume_state(path: Path, checkpoint: dict[str, Any]) -> None:
     _save(path, checkpoint, RESUME_FORMAT)
 
 
-def load_resume_state(path: Path, learning_rate: Callable[[int], float]) -> dict[str, Any] | None:
+def load_resume_state(
+    path: Path, learning_rate: Callable[[int], float], wanted: Config | None = None
+) -> dict[str, Any] | None:
     """Return a Lightning checkpoint, or None if the file is missing or damaged.
 
     Formats before 3 have no scheduler, and `learning_rate(step)` gives them one.
     """
     if (state := _load(path, RESUME_FORMAT)) is None:
         return None
+    if config := state.get("hyper_parameters", {}).get("config"):
+        _check_owner(path, Config.model_validate(config), wanted)
     if state["format"] == 1:  # it had one rank, and one micro-batch a step
         state["ranks"] = [{"random": state["random"], "micro_tokens": None}]
     return _as_lightning_checkpoint(state, learning_rate) if state["format"] < 3 else state

@@ -6,13 +6,13 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from ablations.errors import UserError
 
 _FIRST_DRIVER_FOR_CUDA_13, _FIRST_CAPABILITY_FOR_CUDA_13 = 580, 7.5
+_TOO_NEW_FOR_CUDA_12_6 = 10
 _WHEELS = "https://download.pytorch.org/whl"
 
 log = logging.getLogger(__name__)
@@ -56,21 +56,29 @@ def _trouble_with_cards() -> str | None:
         return None
     import torch
 
-    return trouble_with(cards, torch.__version__, torch.version.cuda, torch.cuda.is_available())
+    build = torch.__version__, torch.version.cuda, torch.cuda.is_available()
+    troubles = [trouble_with(card, *build) for card in dict.fromkeys(cards)]
+    if all(troubles):
+        return troubles[0]
+    for trouble in filter(None, troubles):
+        log.warning("unless CUDA_VISIBLE_DEVICES hides a card, its runs will crash: %s", trouble)
+    return None
 
 
 def trouble_with(
-    cards: Sequence[Card], torch_version: str, cuda: str | None, is_available: bool
+    card: Card, torch_version: str, cuda: str | None, is_available: bool
 ) -> str | None:
-    """`cuda` is the version that torch was built for. The newest card decides."""
-    card = max(cards, key=lambda card: card.capability or 0)
+    """`cuda` is the version that torch was built for."""
     has_old_driver = card.driver < _FIRST_DRIVER_FOR_CUDA_13
     is_old = (card.capability or _FIRST_CAPABILITY_FOR_CUDA_13) < _FIRST_CAPABILITY_FOR_CUDA_13
     is_cuda_13 = cuda is not None and int(cuda.partition(".")[0]) >= 13
+    is_new = (card.capability or 0) >= _TOO_NEW_FOR_CUDA_12_6
     if cuda is None:
         cause = "it is a build for the CPU alone"
     elif is_cuda_13 and is_old:
         cause = f"its CUDA {cuda} has dropped cards of that age"
+    elif is_new and cuda == "12.6":
+        cause = f"its CUDA {cuda} is older than that card"
     elif is_available:
         return None
     elif is_cuda_13 and has_old_driver:
@@ -78,11 +86,13 @@ def trouble_with(
     else:
         check = shlex.join([sys.executable, "-c", "import torch; torch.cuda.init()"])
         return f"torch cannot use this machine's {card.name}; to see why, run: {check}"
-    index = f"{_WHEELS}/{'cu126' if has_old_driver or is_old else 'cu130'}"
+    index = f"{_WHEELS}/{'cu126' if (has_old_driver or is_old) and not is_new else 'cu130'}"
     pip = [sys.executable, "-m", "pip", "install", "--force-reinstall"]
     command = shlex.join([*pip, f"torch=={torch_version.partition('+')[0]}", "--index-url", index])
+    first = f"update the driver to {_FIRST_DRIVER_FOR_CUDA_13} and " * (is_new and has_old_driver)
     return (
-        f"torch cannot use this machine's {card.name}, since {cause}; to fix that, run: {command}"
+        f"torch cannot use this machine's {card.name}, since {cause}; to fix that, {first}run: "
+        f"{command}"
     )
 
 

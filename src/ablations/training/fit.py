@@ -160,7 +160,7 @@ class _ResumeFile(TorchCheckpointIO):
     def __init__(self, path: Path, config: Config, callbacks: Sequence[pl.Callback]) -> None:
         self._path, self._user_keys = path, {callback.state_key for callback in callbacks}
         schedule = partial(learning_rate, d_model=config.model.d_model, train=config.train)
-        self.state = load_resume_state(path, schedule)
+        self.state = load_resume_state(path, schedule, config)
 
     def keep_settings(self, hardware: Hardware) -> Hardware:
         """Keep the precision, threads and micro-batches of a resumed run, unless asked for less."""
