@@ -40,7 +40,7 @@ test: $(INSTALLED) ## Run the tests [ARGS=]
 	$(PYTEST) $(ARGS)
 
 test-slow: $(INSTALLED) ## Run the slow tests: Slurm, PostgreSQL, W&B agents, Chromium, the wheel [ARGS=]
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --numprocesses 3 -m slow $(ARGS)
 
 test-lowest: ## Run the tests on the lowest versions that pyproject.toml allows [ARGS=]
 	$(PYTHON) -m venv $(LOWEST)

@@ -65,6 +65,12 @@ def workdir(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_wandb(monkeypatch):
+    """Logging offline takes a second or more a run."""
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+
+
+@pytest.fixture
 def own_parts(workdir):
     """Put the example of each kind of plug-in in the working directory."""
     for path in Path(__file__).parents[1].glob("examples/own_parts/*.*"):

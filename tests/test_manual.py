@@ -73,7 +73,7 @@ def test_the_example_of_a_stock_trainer_runs(workdir):
 
 
 @pytest.mark.slow
-def test_the_idea_in_the_manual_gets_a_verdict(workdir):
+def test_the_idea_in_the_manual_gets_a_verdict(workdir, no_wandb):
     write_the_idea()
     write_tiny()
     run("sweep", "idea.yaml", "--config=tiny")

@@ -21,6 +21,7 @@ def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("published", STUDIES, ids=lambda path: path.name)
 def test_the_tables_command_makes_the_published_tables_again(workdir, published):
     fresh = Path("results", published.name)
@@ -51,11 +52,14 @@ def compared_without_blanks():
         yield from comparison(*pair, split).rows[0]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", pytest.param("docs/results.md", marks=pytest.mark.slow)]
+)
 def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     tables = "".join(path.read_text("utf-8") for study in STUDIES for path in study.glob("*.md"))
-    tables += " ".join(compared_without_blanks())
+    if "ablations compare" in (ROOT / page).read_text("utf-8"):
+        tables += " ".join(compared_without_blanks())
     figure = r"\d+\.\d\d ± \d+\.\d\d|[+-][\d.]+ \[[+-][\d.]+, [+-][\d.]+\]"
     quoted = set(re.findall(figure, (ROOT / page).read_text("utf-8")))
     assert quoted

@@ -20,7 +20,7 @@ SWEEP = ["sweep", "mine", "--config=tiny", "--seeds=1"]
 ON_SLURM = [*SWEEP, "--executor=slurm", "--study=s"]
 LONG = ["train.steps=2000", "train.eval_every=500", "train.batch_tokens=50"]
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workdir", "no_wandb")]
 
 
 def on_slurm(test):

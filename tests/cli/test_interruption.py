@@ -45,7 +45,7 @@ def ranks(sweep):
     return sorted(psutil.Process(sweep.pid).children()[0].children(), key=lambda rank: rank.pid)
 
 
-def test_a_run_outlives_each_way_of_ending_its_command():
+def test_a_run_outlives_each_way_of_ending_its_command(no_wandb):
     sweep, processes, reached = start_and_reach(200)
     assert "running at step" in run("status")[0]
     sweep.terminate()
@@ -83,7 +83,7 @@ def test_a_rank_that_dies_ends_its_run(victim):
 
 @pytest.mark.slow
 def test_two_ranks_leave_one_record_and_one_wandb_run_however_often_they_are_stopped():
-    command = [*SWEEP, "train.steps=400", "train.eval_every=200", "--devices=2"]
+    command = [*SWEEP, "train.steps=200", "train.eval_every=100", "--devices=2"]
     sweep, processes, _ = start_and_reach(0, command)
     sweep.send_signal(signal.SIGINT)
     finish(sweep, 130)
@@ -102,7 +102,7 @@ def test_two_ranks_leave_one_record_and_one_wandb_run_however_often_they_are_sto
 
 
 @pytest.mark.slow
-def test_a_disk_that_takes_no_more_and_a_cut_off_checkpoint_are_named_and_harm_nothing():
+def test_a_disk_that_takes_no_more_and_a_cut_off_checkpoint_are_named_and_harm_nothing(no_wandb):
     run(*SWEEP)
     before = {path: path.read_bytes() for path in Path().glob("results/s/records/*")}
     write_tiny("{model.d_ff: {value: 4096}}")

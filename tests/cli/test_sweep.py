@@ -87,8 +87,8 @@ def test_a_table_follows_each_round_and_is_written(first, study):
     assert f"{table.bleu[4]:.2f} ± {table.bleu_sd[4]:.2f}" in first.output.stdout
 
 
-@pytest.mark.parametrize("split", ["dev", "test"])
-def test_our_scores_are_the_sacrebleu_commands(study, split):
+@pytest.mark.parametrize("split", ["dev", pytest.param("test", marks=pytest.mark.slow)])
+def test_our_scores_are_the_sacrebleu_commands(study, split, no_wandb):
     if split == "test":  # asked for later, test scores come from the weights at hand
         before = {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
         assert "data.test=true" in make("tables", "ARGS=--split test").stderr
@@ -175,7 +175,7 @@ def test_each_run_logs_to_wandb_offline(first, study):
     assert "wandb sync runs/tiny/" in first.output.stderr
 
 
-def test_a_lost_run_comes_back_the_same_and_a_decode_variant_shares_its_weights(study):
+def test_a_lost_run_comes_back_the_same_and_a_decode_variant_shares_its_weights(no_wandb, study):
     record = base_record(study)
     path = study.runs / record.id / "weights.ckpt"
     weights = torch.load(path)["state_dict"]
@@ -219,6 +219,7 @@ def test_train_and_trial_find_the_sweeps_runs(study, monkeypatch):
     assert len(study.records()) == 10
 
 
+@pytest.mark.slow
 def test_two_commands_at_once_train_each_run_once(study):
     command = [sys.executable, "-m", "ablations", "sweep", "dropout", "--config=tiny", "--seeds=1"]
     both = [
@@ -230,7 +231,7 @@ def test_two_commands_at_once_train_each_run_once(study):
     assert len(study.records()) == len(list(study.runs.glob("*/wandb/offline-run-*"))) == 12
 
 
-def test_a_diverged_run_is_reported_and_stays_failed(study):
+def test_a_diverged_run_is_reported_and_stays_failed(no_wandb, study):
     Path("hot.yaml").write_text("method: grid\nparameters: {train.lr_scale: {value: 1e30}}")
     for trains in (True, False):
         done = cli("sweep", "hot.yaml", "--config", "tiny", "--seeds", "1")
@@ -240,7 +241,7 @@ def test_a_diverged_run_is_reported_and_stays_failed(study):
         assert "1 diverged" in done.stdout
 
 
-def test_without_multi30k_the_default_says_so_and_runs_toy(workdir):
+def test_without_multi30k_the_default_says_so_and_runs_toy(no_wandb, workdir):
     shrink = "train.steps=2 model.layers=1 decode.max_extra=0 decode.beam=1"
     done = make("sweep", "SWEEP=positions", "SEEDS=1", "STUDY=it's mine", f"ARGS={shrink}")
     assert done.returncode == 0, done.stderr

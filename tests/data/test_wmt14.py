@@ -149,7 +149,7 @@ def test_a_missing_file_is_not_asked_for_again(server):
 @pytest.mark.parametrize("terminal", ["1", "0"])
 def test_a_slow_download_shows_its_progress(server, monkeypatch, capsys, terminal):
     monkeypatch.setattr("ablations.data.progress._QUIET_SECONDS", 0)
-    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setattr("rich.console.Console.is_terminal", terminal == "1")
     monkeypatch.setenv("TERM", "xterm")
     get(server)
     out, err = capsys.readouterr()

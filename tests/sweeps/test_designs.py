@@ -278,7 +278,8 @@ def test_names_stay_text():
     assert r"\&\_\%" in Path("results/toy/table3.tex").read_text("utf-8")
 
 
-def test_a_tuned_design_is_listed_trained_and_then_has_nothing_left():
+@pytest.mark.slow
+def test_a_tuned_design_is_listed_trained_and_then_has_nothing_left(no_wandb):
     write_tiny()
     Path("sweeps/mine.yaml").write_text(
         "design: add_one\nchanges: {GELU: {model.activation: gelu}}\n"

@@ -200,7 +200,7 @@ def test_an_installed_class_is_a_plug_in_too():
 
 
 @pytest.mark.slow
-def test_a_row_never_mixes_two_versions_of_the_code():
+def test_a_row_never_mixes_two_versions_of_the_code(no_wandb):
     write_tiny(f'{{model.encoder_layer: {{value: "{LAYER}"}}}}')
     run("sweep", "mine", "--config=tiny", "--study=s", "--seeds=1")
     before = ablations.load_results("s").set_index(["variant", "seed"]).dev_ppl

@@ -91,6 +91,12 @@ def logged():
     return optuna.load_study(study_name=None, storage=storage).trials
 
 
+def test_the_key_that_decides_the_score_is_the_most_important(sweep):
+    write_tiny(DROPOUT, f"method: random\nrun_cap: 30\n{METRIC}")
+    sweep(seeds=1)
+    assert search.build(Study("tiny"))["mine-importances"].rows[0][0] == "model.dropout"
+
+
 def test_the_cap_counts_points_and_a_search_carries_on_where_it_stopped(sweep):
     write_tiny(DROPOUT, f"method: bayes\nrun_cap: 12\n{METRIC}")
     with pytest.raises(KeyboardInterrupt):
@@ -103,7 +109,6 @@ def test_the_cap_counts_points_and_a_search_carries_on_where_it_stopped(sweep):
     best = [records[run_id].metrics["dev_bleu"] for run_id in found.runs[0].split()]
     assert found.score[0] == found.score.max() == pytest.approx(sum(best) / 2)
     assert sorted(trial.value for trial in logged()) == sorted(found.score)
-    assert search.build(Study("tiny"))["mine-importances"].rows[0][0] == "model.dropout"
     assert table3("tiny").variant.tolist() == ["base"]
     write_tiny(DROPOUT, f"method: bayes\nrun_cap: 13\n{METRIC}")
     Path("runs/tiny/optuna.journal").unlink()

@@ -18,7 +18,7 @@ from ablations.sweeps import states
 
 BLEU = {"base": 30, "heads=1": 26, "heads=4": 30.05, "heads=16": 29.1, "heads=32": 29.5}
 
-pytestmark = pytest.mark.usefixtures("workdir")
+pytestmark = pytest.mark.usefixtures("workdir", "no_wandb")
 
 
 def settling_of(*sweeps, seeds=None, margin=None, max_seeds=None, budget=None):

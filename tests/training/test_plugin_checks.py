@@ -161,7 +161,7 @@ def test_plug_ins_that_restate_the_paper_give_its_loss_and_translations(own_part
 
 
 @pytest.mark.slow
-def test_the_example_of_each_part_is_swept(own_parts):
+def test_the_example_of_each_part_is_swept(own_parts, no_wandb):
     write_tiny()
     table = ablations.sweep("own_parts.yaml", "tiny", seeds=1)
     assert table.ppl.nunique() == 6
@@ -169,7 +169,7 @@ def test_the_example_of_each_part_is_swept(own_parts):
 
 
 @pytest.mark.slow
-def test_the_example_is_swept_against_base_and_its_table_outlives_the_module(module):
+def test_the_example_is_swept_against_base_and_its_table_outlives_the_module(module, no_wandb):
     short = {"train.steps": 4, "model.layers": 1, "decode.beam": 1, "decode.max_extra": 0}
     swept = ablations.sweep("own_layer.yaml", "toy", short, study="mine", seeds=1, jobs=1)
     assert swept.variant.tolist() == ["base", f"encoder_layer={REFERENCE}"]

@@ -72,9 +72,9 @@ def _json_records(path: File, data: DataConfig) -> Records:
     import ijson
 
     start, number = next(read_text(path, data.encoding)), 0
-    # The lines of JSON Lines may be lists too, but of texts.
-    is_array = re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start)
-    is_array = is_array or (".jsonl" not in path.name and re.fullmatch(r"\s*\[[^\r\n]*\s*", start))
+    # The lines of JSON Lines may be lists too, but of texts, and there are several.
+    is_one_line = ".jsonl" not in path.name and re.fullmatch(r"\s*\[[^\r\n]*\s*", start)
+    is_array = is_one_line or re.match(r"\s*\[(\s*[\[{\]]|[ \t]*[\r\n])", start)
     try:
         if is_array:
             text = ijson.from_iter(map(str.encode, filter(None, read_text(path, data.encoding))))
