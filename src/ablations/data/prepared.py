@@ -93,10 +93,10 @@ class Encoded:
         sides = []
         with _reading(self.folder):
             for name in SIDES:
-                ids = np.asarray(np.memmap(self._checked(f"{name}.ids"), "<i4", "r"))
+                path = self._checked(f"{name}.ids")
                 lengths = np.asarray(np.load(self._checked(f"{name}.lengths.npy"), mmap_mode="r"))
-                _check_sentences(ids, lengths, len(self.subwords))
-                sides.append(Sentences(ids, lengths))
+                _check_sentences(path, lengths, len(self.subwords))
+                sides.append(Sentences(np.asarray(np.memmap(path, "<i4", "r")), lengths))
         return sides[0], sides[1]
 
     def source_keys(self) -> np.ndarray:
@@ -109,13 +109,19 @@ class Encoded:
         return self.folder / name
 
 
-def _check_sentences(ids: np.ndarray, lengths: np.ndarray, vocab_size: int) -> None:
-    """Check the ids against their lengths and vocabulary, as a released corpus has no checksums."""
-    is_whole = lengths.min() > 0 and lengths.sum() == len(ids)
-    if not (is_whole and (ids[lengths.cumsum() - 1] == EOS).all()):
-        raise Damaged("the sentences' ends")
-    if not PAD < ids.min() <= ids.max() < vocab_size:
-        raise Damaged("the ids")
+def _check_sentences(path: Path, lengths: np.ndarray, vocab_size: int) -> None:
+    """Check the ids against their lengths and vocabulary, as a released corpus has no checksums.
+
+    They are read a part at a time, since a map of the file would keep all of it in memory.
+    """
+    if lengths.min() < 1 or 4 * lengths.sum() != path.stat().st_size:
+        raise Damaged("the sentences' lengths")
+    with path.open("rb") as file:
+        for part in np.split(lengths, range(2**16, len(lengths), 2**16)):
+            ids = np.fromfile(file, "<i4", part.sum())
+            is_in_vocabulary = PAD < ids.min() <= ids.max() < vocab_size
+            if not (is_in_vocabulary and (ids[part.cumsum() - 1] == EOS).all()):
+                raise Damaged("the ids")
 
 
 def _folder(data: DataConfig) -> Path:
