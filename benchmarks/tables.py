@@ -11,7 +11,7 @@ from benchmarks.measuring import judge, show
 from benchmarks.whole_runs import command
 from tests.studies import FULL_OVERRIDES, full_study
 
-_DEV_SENTENCES = 1014  # as in Multi30k
+_DEV_SENTENCES = 1014  # as in Multi30k's val
 _LARGE_GRID = f"""\
 method: grid
 parameters:
