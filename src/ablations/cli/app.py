@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ablations.cli import data, results, runs, translating
+from ablations.cli import data, results, runs, studies, translating
 from ablations.errors import RunFailed, UserError
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (runs, results, translating, data):
+for commands in (runs, studies, results, translating, data):
     app.add_typer(commands.app)
 
 

@@ -6,8 +6,6 @@ Each imports its work once it is chosen, so that `--help` waits for neither pand
 import logging
 import sys
 import tempfile
-import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -113,35 +111,6 @@ def judge(
         print(to_csv(table.frame), end="")
     else:
         output.print_tables([table])
-
-
-@app.command()
-def dashboard(
-    study: EveryStudy = None,
-    port: Annotated[
-        int | None, Option(min=0, max=65535, help="Default: 8080, or any that is free.")
-    ] = None,
-    storage: Annotated[
-        str | None, Option(metavar="URL", help="An Optuna storage, in place of the journals.")
-    ] = None,
-) -> None:
-    """Serve the report and Optuna's dashboard on loopback, and point to W&B."""
-    from ablations.cli import output
-    from ablations.complexity.tabulate import report_section
-    from ablations.reports.dashboard import serving
-    from ablations.store.records import Study
-    from ablations.sweeps.dashboard import optuna_apps
-
-    studies = Study.existing(study)
-    with serving(studies, port, optuna_apps(studies, storage), report_section) as (address, links):
-        print(f"Studies: {address}/")
-        for name, addresses in links.items():
-            print(f'"{name}"', *(f"  {what}: {url}" for what, url in addresses.items()), sep="\n")
-        print("Ctrl-C stops the servers.", flush=True)
-        for each in studies:
-            output.mention_offline_runs(each)
-        with suppress(KeyboardInterrupt):
-            threading.Event().wait()
 
 
 @app.command()

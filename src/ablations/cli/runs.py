@@ -5,10 +5,8 @@ Each imports its work once it is chosen, so that `--help` waits for neither pand
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -25,6 +23,7 @@ from ablations.cli.options import (
     Retry,
     StudyName,
 )
+from ablations.cli.studies import show_runs
 from ablations.errors import RunFailed, UserError
 from ablations.launch.options import BackendName, ExecutorName, Options
 
@@ -237,30 +236,6 @@ def trial(
 
 
 @app.command()
-def status(
-    study: EveryStudy = None,
-    json: Json = False,
-) -> None:
-    """Show which runs are done, running, failed and waiting."""
-    from ablations.cli import output
-    from ablations.store.records import Study
-    from ablations.sweeps import states
-
-    everything = []
-    for each in Study.existing(study):
-        jobs = states.stored_jobs(each)
-        runs = states.describe(jobs, count_parameters=json)
-        everything += [run | {"study": each.name} for run in runs]
-        if not json:
-            _show_runs(each.name, runs)
-            failed = (job for job, run in zip(jobs, runs, strict=True) if run["state"] == "failed")
-            for line in states.failure_lines(failed):
-                print(line)
-    if json:
-        output.show_json({"runs": everything})
-
-
-@app.command()
 def pull(
     project: Annotated[
         str | None,
@@ -325,7 +300,7 @@ def _show_dry_run(
         content = {"study": plan.study.name, "runs": runs, "estimate": cost and cost._asdict()}
         output.show_json(content | ({"settle": settling._asdict()} if settling else {}))
         return
-    _show_runs(plan.study.name, runs)
+    show_runs(plan.study.name, runs)
     for search in plan.searches:
         each = len(search.seeds) or 1
         print(f'The search "{search.name}" draws {search.extent}, of {each} run(s) each.')
@@ -342,31 +317,3 @@ def _show_dry_run(
         )
     if settling:
         output.console().print(settling.describe(), width=100)
-
-
-def _show_runs(study: str, runs: Sequence[dict[str, Any]]) -> None:
-    import rich.box
-    import rich.table
-    from rich.text import Text
-
-    from ablations.cli import output
-    from ablations.sweeps.states import State
-
-    grid = rich.table.Table("id", "variant", box=rich.box.SIMPLE_HEAD, pad_edge=False)
-    for name in ("seed", "params"):
-        grid.add_column(name, justify="right")
-    grid.add_column("state")
-    for run in runs:
-        config, state = run["config"], run["state"]
-        if "step" in run:
-            state += f" at step {run['step']}/{config['train']['steps']}"
-        if "from_study" in run:
-            state += f" in {run['from_study']}" if state == "done" else ", but trained already"
-        params = "" if run["params"] is None else f"{run['params']:,}"
-        grid.add_row(*map(Text, (run["id"], run["variant"], str(config["seed"]), params, state)))
-    if runs:
-        output.console().print(grid)
-    counts = Counter(run["state"] for run in runs)
-    states = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
-    variants = len({run["variant"] for run in runs})
-    print(f'Study "{study}": {len(runs)} runs of {variants} variants{states and "; "}{states}.')

@@ -1,0 +1,98 @@
+"""The commands that watch over studies.
+
+Each imports its work once it is chosen, so that `--help` waits for neither pandas nor torch.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from ablations.cli.options import EveryStudy, Json
+
+app = typer.Typer()
+
+
+@app.command()
+def status(
+    study: EveryStudy = None,
+    json: Json = False,
+) -> None:
+    """Show which runs are done, running, failed and waiting."""
+    from ablations.cli import output
+    from ablations.store.records import Study
+    from ablations.sweeps import states
+
+    everything = []
+    for each in Study.existing(study):
+        jobs = states.stored_jobs(each)
+        runs = states.describe(jobs, count_parameters=json)
+        everything += [run | {"study": each.name} for run in runs]
+        if not json:
+            show_runs(each.name, runs)
+            failed = (job for job, run in zip(jobs, runs, strict=True) if run["state"] == "failed")
+            for line in states.failure_lines(failed):
+                print(line)
+    if json:
+        output.show_json({"runs": everything})
+
+
+@app.command()
+def dashboard(
+    study: EveryStudy = None,
+    port: Annotated[
+        int | None, Option(min=0, max=65535, help="Default: 8080, or any that is free.")
+    ] = None,
+    storage: Annotated[
+        str | None, Option(metavar="URL", help="An Optuna storage, in place of the journals.")
+    ] = None,
+) -> None:
+    """Serve the report and Optuna's dashboard on loopback, and point to W&B."""
+    from ablations.cli import output
+    from ablations.complexity.tabulate import report_section
+    from ablations.reports.dashboard import serving
+    from ablations.store.records import Study
+    from ablations.sweeps.dashboard import optuna_apps
+
+    studies = Study.existing(study)
+    with serving(studies, port, optuna_apps(studies, storage), report_section) as (address, links):
+        print(f"Studies: {address}/")
+        for name, addresses in links.items():
+            print(f'"{name}"', *(f"  {what}: {url}" for what, url in addresses.items()), sep="\n")
+        print("Ctrl-C stops the servers.", flush=True)
+        for each in studies:
+            output.mention_offline_runs(each)
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+
+
+def show_runs(study: str, runs: Sequence[dict[str, Any]]) -> None:
+    import rich.box
+    import rich.table
+    from rich.text import Text
+
+    from ablations.cli import output
+    from ablations.sweeps.states import State
+
+    grid = rich.table.Table("id", "variant", box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for name in ("seed", "params"):
+        grid.add_column(name, justify="right")
+    grid.add_column("state")
+    for run in runs:
+        config, state = run["config"], run["state"]
+        if "step" in run:
+            state += f" at step {run['step']}/{config['train']['steps']}"
+        if "from_study" in run:
+            state += f" in {run['from_study']}" if state == "done" else ", but trained already"
+        params = "" if run["params"] is None else f"{run['params']:,}"
+        grid.add_row(*map(Text, (run["id"], run["variant"], str(config["seed"]), params, state)))
+    if runs:
+        output.console().print(grid)
+    counts = Counter(run["state"] for run in runs)
+    states = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
+    variants = len({run["variant"] for run in runs})
+    print(f'Study "{study}": {len(runs)} runs of {variants} variants{states and "; "}{states}.')
