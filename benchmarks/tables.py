@@ -11,7 +11,7 @@ from benchmarks.measuring import judge, show
 from benchmarks.whole_runs import command
 from tests.studies import FULL_OVERRIDES, full_study
 
-_DEV_SENTENCES = 1014  # as in Multi30k's val
+_VAL, _ALL_DEV_SETS = 1014, 3546  # the sentences in Multi30k's sets
 _LARGE_GRID = f"""\
 method: grid
 parameters:
@@ -25,7 +25,7 @@ def tables(rounds: int) -> None:
     measured = [folder.resolve() for folder in folders()[:1]]
     with tempfile.TemporaryDirectory() as folder:
         with chdir(folder):
-            plan = full_study("all", config="multi30k", sentences=_DEV_SENTENCES)
+            plan = full_study("all", config="multi30k", sentences=_ALL_DEV_SETS)
             for source in measured:
                 shutil.copy(source / "complexity.json", plan.study.results)
         what = f"a full study ({len(plan.jobs)} records, {'with' if measured else 'no'} Table 1)"
@@ -34,14 +34,14 @@ def tables(rounds: int) -> None:
         command(folder, "tables", "--split=test")
         size = sum(p.stat().st_size for p in Path(folder, "results").rglob("*") if p.is_file())
         show("its results/, with the test set's tables", f"{size / 1e6:.1f} MB")
-    with tempfile.TemporaryDirectory() as folder:
-        with chdir(folder):
-            Path("large.yaml").write_text(_LARGE_GRID)
-            plan = full_study("large.yaml", config="multi30k", seeds=5, sentences=_DEV_SENTENCES)
-        overrides = [*FULL_OVERRIDES, "--config=multi30k", "--study=full", "--seeds=5"]
-        seconds = statistics.median(
-            command(folder, "sweep", "large.yaml", *overrides, "--dry-run")[0]
-            + command(folder, "tables")[0]
-            for _ in range(rounds)
-        )
-        judge(f"planning and tables of {len(plan.jobs):,} records", seconds, " s", most=20)
+    for sentences in (_VAL, _ALL_DEV_SETS):
+        with tempfile.TemporaryDirectory() as folder:
+            with chdir(folder):
+                Path("large.yaml").write_text(_LARGE_GRID)
+                plan = full_study("large.yaml", config="multi30k", seeds=5, sentences=sentences)
+            what = f"{len(plan.jobs):,} records of {sentences:,} sentences"
+            seconds = statistics.median(command(folder, "tables")[0] for _ in range(rounds))
+            judge(f"tables of {what}", seconds, " s", most=20)
+            overrides = [*FULL_OVERRIDES, "--config=multi30k", "--study=full", "--seeds=5"]
+            seconds, *_ = command(folder, "sweep", "large.yaml", *overrides, "--dry-run")
+            show("planning them", f"{seconds:.1f} s")

@@ -67,6 +67,8 @@ def add_lifelike(plan, job, bleu, *, loss=None, sentences=200, seed_sd=0.15, **f
         scores |= {"chrf": 2 * bleu, "ppl": float(np.exp(nll.sum() / tokens.sum()))}
         metrics |= {f"{split}_{name}": value for name, value in scores.items()}
         each = {"bleu": counts, "nll": nll.astype(np.float32), "tokens": tokens}
+        if split == "dev" and len(sets := config.data.dev_sets or ()) > 1:
+            each["set"] = (np.arange(sentences) * len(sets) // sentences).astype(np.int8)
         arrays |= {f"{split}_{k}": v for k, v in (each | {"source_words": words}).items()}
     size = model.layers * model.d_model * (12 * model.d_model + 4 * model.d_ff)
     seconds = (60 + size / 4000) * config.train.steps / 3000 * random.uniform(0.9, 1.1)

@@ -232,6 +232,13 @@ TER = Metric(
 )
 METRICS = {metric.name: metric for metric in (BLEU, PERPLEXITY, CHRF)}
 """TER is not among them, as it takes longer than the translating does."""
+SHIPPED = METRICS | {TER.name: TER}
+
+
+def plain_name(name: str) -> str:
+    """Return `ppl` for each of its spellings: a log's `dev/ppl`, a record's `dev_ppl`, `PPL`."""
+    name = name.lower().removeprefix("dev/").removeprefix("dev_")
+    return PERPLEXITY.name if name == PERPLEXITY.long_name else name
 
 
 class Scores(NamedTuple):

@@ -70,8 +70,8 @@ def test_the_plots_show_the_tables_numbers():
     assert costs == pytest.approx(table[["device_seconds", "bleu"]].to_numpy())
 
     scores, differences = axes["lengths"]
-    gap = points(scores, "r=3")[:, 1] - points(scores, "base")[:, 1]
-    assert points(differences, "r=3")[:, 1] == pytest.approx(gap)
+    gap = points(scores, "window=3")[:, 1] - points(scores, "base")[:, 1]
+    assert points(differences, "window=3")[:, 1] == pytest.approx(gap)
     assert gap.min() < table.delta_bleu["window=3"] < gap.max()
 
 
@@ -182,14 +182,14 @@ def test_test_scores_are_shown_only_on_request(capsys):
     plan = planned("positions", overrides=["data.test=true"], seeds=1, study="s")
     plan.save()
     secret = f"{add_lifelike(plan, plan.jobs[0], 30, sentences=9).metrics['test_bleu']:.2f}"
-    rebuild("s", "dev")
+    rebuild(["s"], "dev")
     texts = [path.read_text() for path in plan.study.results.glob("*.*")]
     assert not any(secret in text for text in (*texts, capsys.readouterr().out))
-    rebuild("s", "test")
+    rebuild(["s"], "test")
     assert secret in capsys.readouterr().out
     assert secret in (plan.study.results / "report-test.html").read_text()
     with pytest.raises(UserError, match='unknown split "tset"; did you mean "test"'):
-        rebuild("s", "tset")
+        rebuild(["s"], "tset")
 
 
 def test_a_study_that_holds_only_a_search_shows_that(capsys):
@@ -227,7 +227,7 @@ def test_table_1_is_rebuilt_without_a_study_and_goes_into_each_report(capsys):
     assert all("O(n²·d)" in text for text in (path.read_text(), capsys.readouterr().out))
     plan = planned("positions")
     plan.save()
-    rebuild("toy", "dev")
+    rebuild(["toy"], "dev")
     page = outputs.report_path(plan.study).read_text()
     assert "O(n²·d)" in page
     assert page.count("<img") == len(list(path.parent.glob("plots/*.png"))) > 0

@@ -76,14 +76,15 @@ def show_all(study: Study, split: str, metric: Metric = BLEU) -> None:
     write_report(tables, report_section)
     _print_study(tables, differences=True)
     _say_where(tables)
+    _print_summary(tables)
 
 
 def show_table1(folder: Path, most: int | None = None) -> None:
     """Write Table 1, the tables behind it and its plots, and print the first `most` tables."""
     from ablations.complexity.tabulate import write_table1
 
-    if section := write_table1(folder):
-        print_tables(section.tables[:most])
+    if tables := write_table1(folder):
+        print_tables(tables[:most])
         print(f"Written to {folder}/: table1*.{{csv,md,tex}}, plots/\n", file=sys.stderr)
 
 
@@ -118,9 +119,14 @@ def show_sentences(sentences: Sequence[dict[str, Any]], label: str, translations
 
 
 def conclude(
-    study: Study, sweeps: Sequence[str], metric: Metric = BLEU, *, stderr: bool = False
+    study: Study,
+    sweeps: Sequence[str],
+    metric: Metric = BLEU,
+    left: Sequence[str] = (),
+    *,
+    stderr: bool = False,
 ) -> None:
-    """Write, print and log the results after the last run of a sweep command."""
+    """Write, print and log the results after a sweep. `left` says what it has left undone."""
     from ablations import api
 
     tables, logged = api.conclude(study, sweeps, metric, show=partial(_print_study, stderr=stderr))
@@ -128,6 +134,9 @@ def conclude(
     for name, address in logged.links().items():
         print(f"{name}: {address}", file=sys.stderr)
     mention_offline_runs(study)
+    for line in left:
+        console(stderr=stderr).print(line)
+    _print_summary(tables, stderr=stderr)
 
 
 def mention_offline_runs(study: Study) -> None:
@@ -142,16 +151,32 @@ def _print_study(tables: "Tables", *, differences: bool = False, stderr: bool = 
         if differences:
             shown.append(tables.differences)
         shown += [*tables.pivots.values(), *tables.effects.values()]
-        if (tables.findings.frame["finding"] != "not run").any():
+        if not tables.findings.cells.empty:
             shown.append(tables.findings)
     print_tables([*shown, *tables.searches.values()], stderr=stderr)
+
+
+def _print_summary(tables: "Tables", *, stderr: bool = False) -> None:
+    """Print what the report's first screen says."""
+    from ablations.reports.summary import summary
+    from ablations.reports.writers import printable
+
+    if tables.only_searches:
+        return
+    grid = rich.table.Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for topic, sentences in summary(tables.results):
+        grid.add_row(topic, Text("\n".join(map(printable, sentences))))
+    console(stderr=stderr).print(grid, width=_TABLE_WIDTH)
 
 
 def _say_where(tables: "Tables") -> None:
     from ablations.reports.outputs import for_split, report_path
 
     study, split = tables.results.study, tables.results.split
-    stems = ",".join(for_split(stem, split) for stem in ("table3", "differences", "findings"))
+    written = ["table3", "differences", *["findings"] * (not tables.findings.cells.empty)]
+    stems = ",".join(for_split(stem, split) for stem in written)
     files = [report_path(study, split).name, f"{{{stems}}}.{{csv,md,tex}}"]
     files += ["dev_sets.*"] * bool(tables.dev_sets)
     files += [f"{for_split('effects', split)}/"] * bool(tables.effects)

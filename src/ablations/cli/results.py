@@ -12,19 +12,22 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ablations.cli.options import EveryStudy, Json, Margin, MetricName, OneStudy
+from ablations.cli.options import Json, Margin, MetricName, OneStudy
 from ablations.errors import UserError
 from ablations.launch.options import AcceleratorName
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
 
+SeveralStudies = Annotated[
+    list[str] | None, Option(metavar="NAME", help="May be repeated. Default: every study.")
+]
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
 
 
 @app.command()
 def tables(
-    study: EveryStudy = None,
+    study: SeveralStudies = None,
     split: Split = "dev",
     metric: MetricName = "bleu",
     margin: Margin = None,
@@ -38,13 +41,16 @@ def tables(
     from ablations.store.records import RESULTS, Study
 
     chosen = choose_metric(metric, margin)
-    measured = [folder for folder in folders() if split == "dev" and study in (None, folder.name)]
+    names = list(dict.fromkeys(study or ()))
+    measured = [f for f in folders() if split == "dev" and (f.name in names or not names)]
     without_study = [folder for folder in measured if not Study(folder.name).exists()]
+    rest = [name for name in names if RESULTS / name not in without_study]
+    has_studies = rest if names else any(RESULTS.glob("*/study.json")) or not without_study
+    studies, left_out = [], {}
+    for name in (rest or [None]) if has_studies else ():
+        studies += studies_scored_on(Study.existing(name), split)
     for folder in without_study:
         output.show_table1(folder, most=1)
-    if without_study and (study or not any(RESULTS.glob("*/study.json"))):
-        return
-    studies, left_out = studies_scored_on(Study.existing(study), split), {}
     for each in studies:
         try:
             output.show_all(each, split, chosen)
@@ -54,6 +60,51 @@ def tables(
         raise next(iter(left_out.values()))
     for name, problem in left_out.items():
         log.warning("left out %s: %s", name, problem)
+
+
+@app.command()
+def table(
+    study: Annotated[
+        list[str] | None,
+        Option(metavar="[HEADING=]NAME", help="Repeat it for studies side by side."),
+    ] = None,
+    sweep: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Whose rows to show. Default: all rows.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Repeat it for several. Default: bleu.")
+    ] = None,
+    columns: Annotated[
+        str,
+        Option(
+            metavar="A,B",
+            help="From params, seeds, cost, speed, memory, score, delta, p, verdict, needs, the "
+            "metrics and the config's keys.",
+        ),
+    ] = "params,score,delta",
+    against: Annotated[
+        str | None, Option(metavar="VARIANT", help="Judge every row against this one.")
+    ] = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="VARIANT=NAME", help="Your name for a row.")
+    ] = None,
+    split: Split = "dev",
+    margin: Margin = None,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write it: .tex, .md, .csv or .html.")
+    ] = None,
+) -> None:
+    """Make the table for your paper: your rows, names, metrics and columns."""
+    from ablations.cli.output import print_tables
+    from ablations.reports import own_table, selection
+
+    write = own_table.writer_for(output) if output else None
+    studies = selection.studies_named(selection.read_headings(study or ()), sweep or ())
+    made = own_table.own_table(studies, sweep, metric, columns, against, label, split, margin)
+    print_tables([made])
+    if write:
+        write(made)
+        print(f"Written to {output}", file=sys.stderr)
 
 
 @app.command()

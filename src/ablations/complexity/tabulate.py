@@ -12,9 +12,12 @@ from ablations.complexity.plots import plots
 from ablations.errors import UserError
 from ablations.metrics import BLEU
 from ablations.reports import formatting
+from ablations.reports.charts import from_log_log
 from ablations.reports.formatting import Row, fill
-from ablations.reports.outputs import SHARED_TABLE1, Section, write_plots
-from ablations.reports.results import tabulate
+from ablations.reports.outputs import SHARED_TABLE1, write_plots
+from ablations.reports.report import Section
+from ablations.reports.results import Results, tabulate
+from ablations.reports.variants import Variant
 from ablations.reports.writers import Table, save
 from ablations.store import measurements
 from ablations.store.measurements import Measurements, Timing
@@ -49,43 +52,54 @@ def frame(study: str | None = None) -> pd.DataFrame:
     if study is None and len(others) == 1:
         (folder,) = others
     if found := measurements.load(folder):
-        return _orders(found, Study(folder.name)).frame
+        return _orders(found, _results_in(folder)).frame
     option = "" if folder == SHARED_TABLE1 else " with this --study"
     instead = f", or choose from {', '.join(other.name for other in others)}" if others else ""
     raise UserError(f"{folder} has no measurements; run `ablations complexity`{option}{instead}")
 
 
-def tables(found: Measurements, folder: Path) -> dict[str, Table]:
-    """Return the tables of the measurements in `folder`, by the stems of their files."""
+def tables(found: Measurements, results: Results | None) -> dict[str, Table]:
+    """Return the tables by the stems of their files. Each layer's BLEU is from the `results`."""
     return {
-        "table1": _orders(found, Study(folder.name)),
+        "table1": _orders(found, results),
         "table1-cost": _costs(found),
         "table1-crossover": _crossovers(found),
     }
 
 
-def write_table1(folder: Path, *, redraw: bool = True) -> Section | None:
+def write_table1(
+    folder: Path, results: Results | None = None, *, redraw: bool = True
+) -> list[Table]:
     """Write the tables and plots of the measurements in `folder`, if it has any."""
     if (found := measurements.load(folder)) is None:
-        return None
-    by_stem = tables(found, folder)
+        return []
+    by_stem = tables(found, results or _results_in(folder))
     for stem, table in by_stem.items():
         save(table, folder, stem)
-    pictures = write_plots(plots(found), folder / "plots", redraw=redraw)
-    return Section("Table 1", list(by_stem.values()), pictures)
+    write_plots(plots(found), folder / "plots", redraw=redraw)
+    return list(by_stem.values())
 
 
-def report_section(study: Study, redraw: bool) -> Section:
-    """Return Table 1 for a study's report: its own, or else the one that belongs to no study."""
-    return (
-        write_table1(study.results, redraw=redraw)
-        or write_table1(SHARED_TABLE1, redraw=False)
-        or Section("Table 1", text="Not measured yet. Run make complexity, and then make tables.")
-    )
+def report_section(results: Results, redraw: bool) -> Section:
+    """Return Table 1 with the study's BLEU. The measurements may belong to no study."""
+    write_table1(results.study.results, results, redraw=redraw)
+    found = measurements.load(results.study.results) or measurements.load(SHARED_TABLE1)
+    if found is None:
+        return Section(
+            "Table 1", text="Not measured yet. Run make complexity, and then make tables."
+        )
+    shown = list(tables(found, results).values())
+    return Section("Table 1", shown, [from_log_log(plot) for plot in plots(found)])
 
 
-def _orders(found: Measurements, study: Study) -> Table:
-    rows, scores = [fit.row(found, layer) for layer in fit.layers(found)], _scores(study)
+def _results_in(folder: Path) -> Results | None:
+    study = Study(folder.name)
+    return tabulate(study) if study.exists() else None
+
+
+def _orders(found: Measurements, results: Results | None) -> Table:
+    rows = [fit.row(found, layer) for layer in fit.layers(found)]
+    scores = _scores(found, results) if results else {}
     for row in rows:
         score = scores.get(row["layer"], {})
         row |= {"bleu": score.get("score"), "bleu_sd": score.get("score_sd")}
@@ -93,13 +107,15 @@ def _orders(found: Measurements, study: Study) -> Table:
     types = {name: "float64" for name in rows[0] if "_exp_" in name or name.startswith("bleu")}
     types |= {f"{check}_agrees": "boolean" for check in _CHECKS}
     cells, notes = pd.DataFrame(map(_order_cells, rows)), _method(found, rows[0])
-    if scores:
+    if results and scores:
         cells["BLEU"] = [formatting.score(scores[x]) if x in scores else "" for x in cells["layer"]]
-        data = "synthetic data" if study.base().synthetic else "the dev set"
+        restricted = scores.get("restricted", {}).get("variant")
         notes.append(
-            f'BLEU is on {data}, from the study "{study.name}" with its own sizes, r and k.'
+            f'BLEU is on {results.set_description}, from the study "{results.study.name}" with its '
+            f"own sizes, r and k.{fill(' Restricted attention is its row {}.', restricted)}"
         )
-    caveats = [f"BLEU of {layer}: {row['note']}." for layer, row in scores.items() if row["note"]]
+    own_notes = ((layer, formatting.note_on_scores(row)) for layer, row in scores.items())
+    caveats = [f"BLEU of {note}" for note in formatting.by_note(own_notes)]
     return Table(
         "The layer types' stated orders, and the exponents that were measured",
         pd.DataFrame(rows).astype(types),
@@ -111,19 +127,31 @@ def _orders(found: Measurements, study: Study) -> Table:
     )
 
 
-def _scores(study: Study) -> dict[str, Row]:
-    """Return Table 3's row for each variant that changes the layer type alone, by that type."""
-    if not study.exists():
-        return {}
-    results = tabulate(study)
-    model = results.base.config.model
-    layers = {f"encoder_layer={layer}": layer for layer in STATED}
-    if model.window_of("encoder"):
-        layers["encoder_layer=attention"] = "restricted"
-    if own := layers.get(f"encoder_layer={model.encoder_layer}"):
-        layers["base"] = own
-    rows = [row for row in results.rows(BLEU) if row["score"] is not None]
-    return {layers[row["variant"]]: row for row in rows if row["variant"] in layers}
+def _scores(found: Measurements, results: Results) -> dict[str, Row]:
+    """Return Table 3's row for each layer type, of those that change nothing but the layer.
+
+    Of several windows, it is the one nearest to that which was measured.
+    """
+    measured = next(iter(fit.series(found.counts, "restricted", "n")), None)
+    width = (measured.width if measured else None) or 0
+    rows: dict[str, Row] = {}
+
+    def distance(pair: tuple[Variant, Row]) -> tuple[int, int]:
+        variant = pair[0]
+        return abs((variant.config.model.window_of("encoder") or width) - width), len(
+            variant.changes
+        )
+
+    for variant, row in sorted(
+        zip(results.variants, results.rows(BLEU), strict=True), key=distance
+    ):
+        model = variant.config.model
+        layer, changed = model.encoder_layer, variant.changes.keys()
+        if layer == "attention" and model.window_of("encoder"):
+            layer, changed = "restricted", changed - {"model.window", "model.window_in"}
+        if row["score"] is not None and layer in STATED and changed <= {"model.encoder_layer"}:
+            rows.setdefault(layer, row)
+    return rows
 
 
 def _order_cells(row: Row) -> dict[str, str]:

@@ -22,6 +22,10 @@ class Factor(NamedTuple):
     def name(self) -> str:
         return ", ".join(map(short_key, self.keys))
 
+    @property
+    def is_ordered(self) -> bool:
+        return not any(isinstance(value, str) for level in self.levels for value in level)
+
     def labels(self) -> list[str]:
         return [", ".join(map(formatting.setting, level)) for level in self.levels]
 

@@ -11,13 +11,13 @@ import pandas as pd
 
 from ablations.config.identity import short_key
 from ablations.metrics import BLEU, PERPLEXITY
-from ablations.reports.formatting import Row, detectable, fill
+from ablations.reports.formatting import Row, detectable, fill, note_on_scores
 from ablations.reports.paper import paper_row
 from ablations.reports.results import Results
 from ablations.reports.writers import Table
 
 NOT_RUN, NOT_COMPARABLE = "not run", "not comparable"
-_ROWS_FOR_A_CORRELATION = 4
+_ROWS_FOR_A_CORRELATION = 10  # by chance alone, one in twenty is beyond ±0.65 even then
 _OPPOSITE = {"better": "worse", "worse": "better"}
 
 
@@ -64,6 +64,7 @@ CONCLUSIONS = (
 
 
 def findings(results: Results) -> Table:
+    """Return a table of the conclusions that the study tests. Its CSV has all seven."""
     rows = _evidence(results)
     bleu, bleu_rows = _rank_correlation(rows, BLEU.name)
     ppl, ppl_rows = _rank_correlation(rows, PERPLEXITY.name)
@@ -80,17 +81,19 @@ def findings(results: Results) -> Table:
     frame = frame.assign(rank_correlation=bleu, rank_rows=bleu_rows, ppl_rank_correlation=ppl)
     frame = frame.assign(study=results.study.name, data=results.data)
 
+    cells = cells[~frame["finding"].isin([NOT_RUN, NOT_COMPARABLE])].reset_index(drop=True)
+
     correlations = [
         fill("{:+.2f} in BLEU over {} rows", bleu, bleu_rows),
         fill("{:+.2f} in perplexity over {} rows", ppl, ppl_rows),
     ]
-    found = ", ".join(filter(None, correlations))
-    found = found or f"none; it needs {_ROWS_FOR_A_CORRELATION} of the paper's rows that differ"
-    correlation = f"Rank correlation (Spearman) of our differences and the paper's: {found}."
+    found = ", ".join(filter(None, correlations)) or None
+    correlation = fill("Rank correlation (Spearman) of our differences and the paper's: {}.", found)
     rule = (
         "Holds: a verdict supports the conclusion and none opposes it. Reversed: the other way "
         "round. A finding is about this study's model, data and training length, not the paper's."
     )
+    notes = [correlation] * bool(correlation)
     table = Table(
         f'Findings of "{results.study.name}": {results.set_description}',
         frame,
@@ -98,13 +101,9 @@ def findings(results: Results) -> Table:
         text_columns=list(cells.columns),
         groups=list(cells[""]),
         warnings=results.warnings([row for row in rows if row["paper_change"]]),
-        notes=[correlation, rule, *detectable(results.rows(BLEU), BLEU.label)],
+        notes=[*notes, rule, *detectable(results.rows(BLEU), BLEU.label)],
     )
-    was_run = frame["finding"] != NOT_RUN
-    if not_run := ", ".join(map(str, frame["number"][~was_run])):
-        correlation = f"Conclusions not run: {not_run}. {correlation}"
-    short = replace(table, cells=cells[was_run], groups=(), warnings=[], notes=[correlation])
-    return replace(table, for_terminal=short)
+    return replace(table, for_terminal=replace(table, groups=(), warnings=[], notes=notes))
 
 
 def _evidence(results: Results) -> list[Row]:
@@ -116,7 +115,7 @@ def _evidence(results: Results) -> list[Row]:
     base, rows = results.variants[0].config, {}
     for variant, row in zip(results.variants[1:], results.rows(BLEU)[1:], strict=True):
         if variant.config not in rows and not (variant.against or variant.tuned):
-            paper = paper_row(base, variant.config)
+            paper = paper_row(base, variant.config) if row["paper"] else None
             changes = paper.changes if paper else {}
             # The paper's d_k and d_v follow the first change; only big changes more than that.
             is_single = changes and list(changes)[1:] in ([], ["model.d_k", "model.d_v"])
@@ -154,6 +153,10 @@ def _without_evidence(conclusion: Conclusion, evidence: list[Row]) -> tuple[str,
         for row in evidence
         if len(row["changes"]) == 1 and row["changes"].keys() <= set(keys)
         if row["seeds"] and row["paper"] is None
+        # Another size is the same question at another scale, but rotary positions are not learned.
+        if all(
+            each in conclusion.expected for each in row["changes"].items() if type(each[1]) is str
+        )
     ]
     if unlike:
         return NOT_COMPARABLE, f"{', '.join(unlike)}: not the paper's values or ratios"
@@ -181,7 +184,7 @@ def _describe(row: Row, *, with_ppl: bool) -> str:
     words = fill("{:+.2f} BLEU, {}", row["delta"], row["verdict"]) or "not measured"
     if with_ppl:
         words += fill(", and {:+.2f} PPL, {}", row["delta_ppl"], row["ppl_verdict"])
-    return f"{row['variant']}: {words}{fill(' ({})', row['note'])}"
+    return f"{row['variant']}: {words}{fill(' ({})', note_on_scores(row) or None)}"
 
 
 def _rank_correlation(rows: list[Row], metric: str) -> tuple[float | None, int]:

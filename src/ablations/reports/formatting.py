@@ -1,7 +1,8 @@
 """How a row's numbers are written, the same in every table. What is missing is left empty."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
@@ -15,7 +16,8 @@ from ablations.stats.verdicts import NO_DIVERGENCE, POWER, TOO_FEW_SEEDS
 Row = dict[str, Any]
 
 MARK = "†"
-_MOST_SEEDS = 99
+VERDICT_MARKS = {"better": "▲", "worse": "▼", "same": "≈", "unclear": "?"}
+_MOST_SEEDS, _MOST_NAMED = 99, 8
 
 
 def rows_of(frame: pd.DataFrame) -> list[Row]:
@@ -38,12 +40,33 @@ def group(row: Row) -> str:
 
 def name(row: Row) -> str:
     """Name a row, with the row that it is judged against unless that is a base."""
+    label = "big" if row["sweep"] == "big" and row["paper_bleu"] else row["label"]
     is_plain = row["against"] in (None, "base", "tuned base")
-    return row["label"] if is_plain else f"{row['label']} vs {row['against']}"
+    return label if is_plain else f"{label} vs {row['against']}"
 
 
 def mark(row: Row) -> str:
     return MARK if row["note"] else ""
+
+
+def note_on_scores(row: Row) -> str:
+    """Return a row's note for a table without costs. Other hardware only rounds otherwise."""
+    return ", ".join(part for part in (row["note"] or "").split(", ") if part != "mixed hardware")
+
+
+def by_note(notes: Iterable[tuple[str, str]]) -> list[str]:
+    """Write each note once, after the names of the rows that have it."""
+    named = defaultdict(list)
+    for label, note in dict.fromkeys(notes):
+        named[note].append(label)
+    return [f"{listed(labels, _MOST_NAMED)}: {note}." for note, labels in named.items() if note]
+
+
+def listed(words: Sequence[str], most: int | None = None) -> str:
+    """Write `a, b and c`, or `a, b and 5 more`."""
+    if most and len(words) > most + 1:
+        words = [*words[:most], f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def setting(value: Any) -> str:
@@ -122,15 +145,16 @@ def needs_note(split: str) -> str:
     )
 
 
+def margin(metric: Metric, reference: str = "base") -> str:
+    assert metric.margin is not None
+    if metric.margin_is_relative:
+        return f"±{100 * metric.margin:g}% of {reference}'s {metric.long_name}"
+    return f"±{metric.margin:g} {metric.long_name}"
+
+
 def same(*metrics: Metric, reference: str = "base") -> str:
     """Say what `same` means in these metrics."""
-    margins = [
-        f"±{100 * metric.margin:g}% of {reference}'s {metric.long_name}"
-        if metric.margin_is_relative
-        else f"±{metric.margin:g} {metric.long_name}"
-        for metric in metrics
-        if metric.margin is not None
-    ]
+    margins = [margin(metric, reference) for metric in metrics if metric.margin is not None]
     sentences = [f"Same: the 90% interval lies within {', or '.join(margins)}."] * bool(margins)
     sentences += [
         f"No row is same in {m.label} without --margin." for m in metrics if m.margin is None

@@ -15,7 +15,7 @@ from ablations.config import plugins, sources
 from ablations.config.schema import DataConfig
 from ablations.data.prepared import dev_set_of
 from ablations.errors import UserError, suggest
-from ablations.metrics import BLEU, METRICS, TER, Metric, Predictions
+from ablations.metrics import BLEU, SHIPPED, Metric, Predictions, plain_name
 
 _SETTING = "the metric"
 _TRIAL_SENTENCES = 5
@@ -23,17 +23,18 @@ _TRIAL_SENTENCES = 5
 
 def choose_metric(name: str = BLEU.name, margin: float | None = None) -> Metric:
     """Return the metric of this name. A `margin` replaces its own, and is in its units."""
-    shipped = METRICS | {TER.name: TER}
     if not isinstance(name, str):
         raise UserError('the metric must be a string; name it, as in "module:function"')
     if margin is not None and not _is_margin(margin):
         raise UserError(f"the margin cannot be {margin}; give a difference, such as {BLEU.margin}")
-    if name.lower() in shipped:
-        metric = shipped[name.lower()]
+    if plain_name(name) in SHIPPED:
+        metric = SHIPPED[plain_name(name)]
+    elif re.fullmatch(r"test[/_]\w+", name.lower()):
+        raise UserError(f'"{name}" is a metric and a set; ask for {name[5:]} with --split test')
     elif re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         metric = _users_metric(name)
     else:
-        advice = f"{suggest(name, shipped)} (your own is named as module:function)"
+        advice = f"{suggest(plain_name(name), SHIPPED)} (your own is named as module:function)"
         raise UserError(f'unknown metric "{name}"; {advice}')
     return metric if margin is None else replace(metric, margin=margin, margin_is_relative=False)
 

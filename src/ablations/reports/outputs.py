@@ -1,27 +1,28 @@
 """The files under `results/<study>/`: tables, plots, and a report that needs no other file."""
 
-import base64
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jinja2
-import pandas as pd
-
-from ablations.config.identity import format_value, variant_name, varied_keys
+from ablations.config.identity import varied_keys
 from ablations.config.sources import read_code
 from ablations.metrics import BLEU, Metric
-from ablations.reports import formatting, plots, search, variants
+from ablations.reports import charts, plots, search
 from ablations.reports.effects import effects
 from ablations.reports.figures import Plot, save_plot
 from ablations.reports.findings import findings
+from ablations.reports.report import Section, page
 from ablations.reports.results import Results, tabulate
-from ablations.reports.table3 import dev_sets_table, differences_table, pivots, table3
-from ablations.reports.writers import Table, save, to_html
-from ablations.stats import intervals, verdicts
+from ablations.reports.table3 import (
+    beside_the_paper,
+    dev_sets_table,
+    differences_table,
+    pivots,
+    table3,
+)
+from ablations.reports.writers import Table, render, save  # noqa: F401
 from ablations.store.files import write_text
 from ablations.store.records import Study
 from ablations.tracking import summary
@@ -49,17 +50,8 @@ class Tables(NamedTuple):
         return bool(self.searches) and len(self.results.variants) == 1
 
 
-class Section(NamedTuple):
-    """A part of the report. One that has nothing to show or say is left out."""
-
-    name: str
-    tables: Sequence[Table] = ()
-    pictures: Pictures | None = None
-    text: str = ""
-
-
 # Gives a study's section on Table 1, and draws its plots again if told to.
-Table1Section = Callable[[Study, bool], Section]
+Table1Section = Callable[[Results, bool], Section]
 
 
 def for_split(stem: str, split: str) -> str:
@@ -84,7 +76,9 @@ def write_tables(
         main["dev_sets"] = by_set
     searched = search.build(study) if searches and split == "dev" else {}
     for stem, table in (main | searched).items():
-        save(table, study.results, for_split(stem, split))
+        paths = save(table, study.results, for_split(stem, split))
+        if stem == "findings" and table.cells.empty:  # scripts may still look for the CSV
+            _remove(path for path in paths if path.suffix != ".csv")
     pivoted, found = pivots(results), effects(results)
     for kind, tables in (("pivots", pivoted), ("effects", found)):
         folder = study.results / for_split(kind, split)
@@ -120,31 +114,17 @@ def write_report(
 
     sections = []
     if not tables.only_searches:
+        papers = [tables.findings, beside_the_paper(results)] if results.mirrors_the_paper else []
         sections += [
-            Section("Findings", [tables.findings]),
-            Section("Table 3", [tables.table3, *tables.pivots.values()]),
-            Section("Effects", [*tables.effects.values()]),
-            Section("Dev sets", [tables.dev_sets] if tables.dev_sets else []),
-            Section("Plots", pictures=pictures),
-            Section("Differences", [tables.differences] if results.variants[1:] else []),
+            Section("Effects", [*tables.pivots.values(), *tables.effects.values()]),
+            Section("The paper", [table for table in papers if not table.cells.empty]),
+            Section("Training", charts=charts.curves(results)),
         ]
     sections.append(Section("Searches", list(tables.searches.values())))
     if split == "dev":
-        sections.append(table1(study, not unless_current))
-    page = render(
-        "report.html",
-        stamp=stamp,
-        results=results,
-        sections=[each for each in sections if each.tables or each.pictures or each.text],
-        same=formatting.same(*results.metrics),
-        provenance=_provenance(results),
-        base=_base_settings(results),
-        failures=_failures(results),
-        intervals=intervals,
-        verdicts=verdicts,
-        variants=variants,
-    )
-    write_text(report_path(study, split), page, durable=False)
+        sections.append(table1(results, not unless_current))
+    text = page(results, sections, stamp, has_rows=not tables.only_searches)
+    write_text(report_path(study, split), text, durable=False)
     return pictures
 
 
@@ -172,80 +152,6 @@ def summary_content(tables: Tables, pictures: Pictures, sweeps: Sequence[str]) -
             for key in varied_keys(results.base.config, configs)
         },
     )
-
-
-def render(template: str, **values: Any) -> str:
-    """Fill one of the HTML templates, escaping every value."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ablations.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["to_html"] = to_html
-    environment.filters["base64"] = lambda path: base64.b64encode(path.read_bytes()).decode()
-    return environment.get_template(template).render(values)
-
-
-def _provenance(results: Results) -> dict[str, str]:
-    """Return what the study's runs were made with, in words."""
-
-    def counted(values: Iterable[object]) -> str:
-        counts = Counter(str(value) for value in values if value is not None)
-        if len(counts) == 1:
-            return next(iter(counts))
-        return "; ".join(f"{value} ({count} runs)" for value, count in sorted(counts.items()))
-
-    records = results.records
-    made = [record.provenance for record in records]
-    cost = formatting.duration(sum(record.device_seconds for record in records))
-    days = sorted({each["finished"][:10] for each in made if "finished" in each})
-    versions = {pair for each in made for pair in each.get("versions", {}).items()}
-    facts = {
-        "Data": f"{results.data}; fingerprint {results.base.fingerprint}",
-        "Recipe version": str(results.base.recipe),
-        "Finished runs": f"{len(records)}; training time × devices: {cost}",
-        "Stale records, left out": str(results.stale or ""),
-        "Finished on": " to ".join(dict.fromkeys(days[:1] + days[-1:])),
-        **{
-            name.capitalize(): counted(each.get(name) for each in made)
-            for name in ("hardware", "precision", "threads", "commit")
-        },
-        "Devices a run": counted(record.devices for record in records),
-        "Versions": ", ".join(f"{name} {version}" for name, version in sorted(versions)),
-        "sacreBLEU": counted(record.signature for record in records),
-    }
-    return {name: words for name, words in facts.items() if words}
-
-
-def _base_settings(results: Results) -> dict[str, str]:
-    """Return a line for each section of base's config."""
-    sections = results.variants[0].config.model_dump(
-        exclude={"seed": True, "data": {"test"}}, exclude_none=True
-    )
-    return {
-        section: "  ".join(f"{key}={format_value(value)}" for key, value in values.items())
-        for section, values in sections.items()
-        if values
-    }
-
-
-def _failures(results: Results) -> Table | None:
-    failures = {failure.id: failure for each in results.variants for failure in each.failures}
-    if not failures:
-        return None
-    base = results.base.config
-    frame = pd.DataFrame(
-        [
-            (variant_name(base, f.config), f.config.seed, f.id, f.kind, f.step, f.cause)
-            for f in failures.values()
-        ],
-        columns=["variant", "seed", "run", "ending", "step", "cause"],
-    )
-    text_columns = ("variant", "run", "ending", "cause")
-    return Table("Runs that did not finish", frame, frame.astype(str), text_columns)
 
 
 def _hash_of_inputs(study: Study) -> str:

@@ -34,7 +34,7 @@ _WIDTH = 9.0
 _MOST_ROWS, _MOST_PANELS, _MOST_TICKS, _MOST_GROUPS, _MOST_NUMBERED = 60, 12, 12, 16, 12
 _LENGTH_BINS = 5
 _PAPERS = "the paper's"
-_VERDICT_STYLES = {
+VERDICT_STYLES = {
     "better": (COLOURS[2], "^"),
     "worse": (COLOURS[1], "v"),
     "same": (COLOURS[0], "s"),
@@ -54,7 +54,7 @@ def plots(results: Results) -> list[Plot]:
 def differences(results: Results) -> Plot | None:
     """Plot each row's difference from base with its interval, beside the paper's."""
     rows = results.rows()
-    compared = [index for index, row in enumerate(rows) if row["verdict"]]
+    compared = [index for index in results.main_rows if rows[index]["verdict"]]
     if not (indices := compared[:_MOST_ROWS]):
         return None
     shown = [rows[index] for index in indices]
@@ -70,7 +70,7 @@ def differences(results: Results) -> Plot | None:
         grid[0].set_yticks(range(len(shown)), [_label(row, 48) for row in shown])
         grid[0].tick_params(axis="y", length=0)
         grid[0].grid(axis="y", visible=False)
-        names = [name for name in (*_VERDICT_STYLES, _PAPERS) if name in legend]
+        names = [name for name in (*VERDICT_STYLES, _PAPERS) if name in legend]
         figure.legend([legend[name] for name in names], names, loc="outside lower center", ncols=5)
         set_title(figure, f"{results.differences_title}, on {results.set_description}")
 
@@ -88,7 +88,7 @@ def _draw_differences(axes: "Axes", metric: Metric, base: Row, rows: list[Row]) 
     """Draw one metric's panel. A metric with a relative margin is drawn in percent of base."""
     is_relative = metric.margin_is_relative
     scale = 100 / base["score"] if is_relative else 1
-    for verdict, (colour, marker) in _VERDICT_STYLES.items():
+    for verdict, (colour, marker) in VERDICT_STYLES.items():
         ours = {
             y: r for y, r in enumerate(rows) if r["verdict"] == verdict and r["delta"] is not None
         }
@@ -118,17 +118,24 @@ def _draw_differences(axes: "Axes", metric: Metric, base: Row, rows: list[Row]) 
     axes.set(xlabel=f"{what} ({direction} is better)", ylim=(len(rows) - 0.5, -0.5), yticks=[])
 
 
-def factors(results: Results) -> Plot | None:
-    """Plot the score against each factor that a sweep varies."""
+def factor_panels(results: Results) -> list[tuple[Factor, Curves]]:
+    """Return the factor of each sweep that varies one or two, with the rows at its levels."""
     found: list[tuple[Factor, Curves]] = []
     for sweep, rows in results.sweeps().items():
-        if not (sweep and any(results.variants[row].runs for row in rows)):
+        is_scored = any(results.variants[row].runs for row in rows)
+        if not (sweep and is_scored and {*rows}.isdisjoint(results.redecoded)):
             continue
         if single := single_factor(results, rows):
             found.append((single[0], {"": single[1]}))
         elif grid := crossing(results, rows):
             names = [f"{grid.across.name}={label}" for label in grid.across.labels()]
             found.append((grid.down, dict(zip(names, zip(*grid.rows, strict=True), strict=True))))
+    return found
+
+
+def factors(results: Results) -> Plot | None:
+    """Plot the score against each factor that a sweep varies."""
+    found = factor_panels(results)
     if not (shown := found[:_MOST_PANELS]):
         return None
 
@@ -148,7 +155,6 @@ def factors(results: Results) -> Plot | None:
 
 def _draw_factor(axes: "Axes", results: Results, factor: Factor, lines: Curves) -> None:
     rows, ticks = results.rows(), [shorten(label, 14) for label in factor.labels()]
-    is_ordered = not any(isinstance(value, str) for level in factor.levels for value in level)
     for (name, indices), colour in zip(lines.items(), COLOURS, strict=False):
         means = np.full(len(indices), np.nan)
         for x, index in enumerate(indices):
@@ -158,7 +164,7 @@ def _draw_factor(axes: "Axes", results: Results, factor: Factor, lines: Curves) 
                 seeds = results.variants[index].scores[results.metric.name]
                 means[x] = seeds.mean()
                 axes.plot([x] * len(seeds), seeds, ".", color=colour, alpha=0.45, markersize=4)
-        axes.plot(means, "o-" if is_ordered else "o", color=colour, label=shorten(name, 22))
+        axes.plot(means, "o-" if factor.is_ordered else "o", color=colour, label=shorten(name, 22))
         if 0 in indices:
             x = indices.index(0)
             axes.plot(x, means[x], "o", color=INK, fillstyle="none", markersize=9)
@@ -174,16 +180,26 @@ def _draw_factor(axes: "Axes", results: Results, factor: Factor, lines: Curves) 
         axes.legend(fontsize=7)
 
 
-def curves(results: Results) -> Plot | None:
-    """Plot the learning curves, in a panel for each sweep."""
+def curve_panels(results: Results) -> dict[str, list[int]]:
+    """Return each sweep's rows that have a learning curve of their own, and not base's."""
     if results.split != "dev":
-        return None
-    drawable = {row for row, variant in enumerate(results.variants) if variant.curves()[0]}
-    sweeps = {
+        return {}
+    base, variants = results.variants[0].config, results.variants
+
+    def is_drawn(row: int) -> bool:
+        is_base = variants[row].config.model_copy(update={"decode": base.decode}) == base
+        return not is_base and row not in results.redecoded and bool(variants[row].curves()[0])
+
+    return {
         name or "other": shown
         for name, rows in results.sweeps().items()
-        if (shown := [row for row in rows if row in drawable])
-    } or ({"base": []} if 0 in drawable else {})
+        if (shown := list(filter(is_drawn, rows)))
+    } or ({"base": []} if variants[0].curves()[0] else {})
+
+
+def curves(results: Results) -> Plot | None:
+    """Plot the learning curves, in a panel for each sweep."""
+    sweeps = curve_panels(results)
     if not (names := list(sweeps)[:_MOST_PANELS]):
         return None
 
@@ -223,24 +239,27 @@ def _draw_curves(axes: "Axes", results: Results, indices: list[int]) -> None:
     axes.legend(fontsize=7, loc="upper right", labelspacing=0.2, handlelength=1.4)
 
 
+def cost_groups(results: Results) -> dict[str, list[Row]]:
+    """Return the rows that have a cost, by group. A row's `mixed` says how it ran unlike base."""
+    base, rows = results.variants[0], results.rows()
+    groups: dict[str, list[Row]] = {}
+    for index in results.main_rows:
+        row, variant = rows[index], results.variants[index]
+        if row["device_seconds"] and (variant.can_be_compared(base) or not base.runs):
+            name = formatting.group(row)
+            name = name if name in groups or len(groups) < _MOST_GROUPS else "other"
+            groups.setdefault(name, []).append(row | {"mixed": mixed_provenance(variant, base)})
+    return groups if sum(map(len, groups.values())) > 1 else {}
+
+
 def cost(results: Results) -> Plot | None:
     """Plot the score against the cost of training."""
-    base, metric = results.variants[0], results.metric
-    rows: list[Row] = [
-        row | {"mixed": mixed_provenance(variant, base)}
-        for row, variant in zip(results.rows(), results.variants, strict=True)
-        if row["device_seconds"] and (variant.can_be_compared(base) or not base.runs)
-    ]
-    if len(rows) < 2:
+    metric, groups = results.metric, cost_groups(results)
+    if not (rows := [row for members in groups.values() for row in members]):
         return None
     xlabel = "training time × devices, in seconds"
     if mixed := " or ".join(dict.fromkeys(fact for row in rows for fact in row["mixed"])):
         xlabel += f"\nHollow: mixed {mixed}, so the cost does not compare with base's"
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        name = formatting.group(row)
-        has_room = name in groups or len(groups) < _MOST_GROUPS
-        groups.setdefault(name if has_room else "other", []).append(row)
 
     def draw(figure: "Figure") -> None:
         axes = figure.subplots()
@@ -299,25 +318,30 @@ def _draw_frontier(axes: "Axes", metric: Metric, rows: list[Row]) -> None:
     axes.text(1.02, 1, "\n".join(key), transform=axes.transAxes, va="top", size=8, linespacing=1.5)
 
 
+def window_rows(results: Results) -> list[int]:
+    """Return the rows that differ from base only in their window, if lengths were recorded."""
+    base, variants = results.variants[0], results.variants
+    return [
+        row
+        for row in results.main_rows[1:]
+        if variants[row].can_be_compared(base) and "source_words" in base.sentences
+        if all(key.startswith("model.window") for key in variants[row].changes)
+    ]
+
+
 def lengths(results: Results) -> Plot | None:
-    """Plot the score by source length for each window r, which should hurt long sentences most."""
+    """Plot the score by source length for each window, which should hurt long sentences most."""
     base, rows, metric = results.variants[0], results.rows(), results.metric
-    windows = {
-        variant.name: index
-        for index, variant in enumerate(results.variants[1:], 1)
-        if variant.can_be_compared(base)
-        if all(key.startswith("model.window") for key in variant.changes)
-    }
-    if not (windows and "source_words" in base.sentences):
+    if not (windows := window_rows(results)):
         return None
     bins = length_bins(base.sentences["source_words"][0])
 
     def draw(figure: "Figure") -> None:
         left, right = figure.subplots(1, 2, sharex=True)
         level = scores_by_length(base, metric, bins).mean(axis=0)
-        for index, colour in zip([0, *windows.values()], [INK, *COLOURS], strict=False):
+        for index, colour in zip([0, *windows], [INK, *COLOURS], strict=False):
             seeds = scores_by_length(results.variants[index], metric, bins)
-            name = _label(rows[index]).replace("window=", "r=")
+            name = _label(rows[index])
             for axes, scores in ((left, seeds), (right, seeds - level)):
                 axes.plot(scores.mean(axis=0), "o-" if index else "o--", color=colour, label=name)
                 low, high = scores.min(axis=0), scores.max(axis=0)
@@ -326,16 +350,16 @@ def lengths(results: Results) -> Plot | None:
         left.set(xlabel="source words (sentences)", ylabel=metric.label)
         right.set(xlabel="source words (sentences)", ylabel=f"Δ{metric.label} from base")
         figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6)
-        title = f"{metric.label} by source length and window r, on {results.set_description}"
+        title = f"{metric.label} by source length and window, on {results.set_description}"
         set_title(figure, title)
 
     caption = (
-        f"Corpus {metric.long_name} of the sentences in each range of lengths, for each window r: "
+        f"Corpus {metric.long_name} of the sentences in each range of lengths, for each window: "
         "the mean over seeds, in a band from lowest to highest. The bands leave out the choice of "
         "sentences."
     )
     caption += _truncation(len(COLOURS), len(windows), "windows")
-    caption += _marks([rows[index] for index in (0, *windows.values())])
+    caption += _marks([rows[index] for index in (0, *windows)])
     return Plot("lengths", caption, (_WIDTH, 3.7), draw)
 
 
@@ -356,8 +380,9 @@ def scores_by_length(
 
 
 def _label(row: Row, letters: int = 34) -> str:
-    name = "big" if row["sweep"] == "big" and row["paper_bleu"] else formatting.name(row)
-    return shorten(name.replace("encoder_layer=", ""), letters) + formatting.mark(row)
+    return shorten(formatting.name(row).replace("encoder_layer=", ""), letters) + formatting.mark(
+        row
+    )
 
 
 def _marks(rows: Sequence[Row]) -> str:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ablations.config.identity import format_value, in_order
 from ablations.config.schema import Config
-from ablations.metrics import BLEU, METRICS, TER, Metric, is_blank
+from ablations.metrics import BLEU, METRICS, SHIPPED, TER, Metric, is_blank
 from ablations.reports.formatting import Row, decimals_for, rows_of
 from ablations.reports.paper import paper_row
 from ablations.reports.variants import Variant, gather, read_records, with_scores
@@ -57,7 +57,7 @@ def columns_of(metric: Metric) -> dict[str, str]:
 
 def is_free_name(name: str) -> bool:
     """Return whether a user's metric can have this name without taking another's column."""
-    taken = {column for each in (*METRICS.values(), TER) for column in columns_of(each).values()}
+    taken = {column for each in SHIPPED.values() for column in columns_of(each).values()}
     taken |= {*_COLUMNS.split(), "score", "paper", "decimals", "a", "b", "notes", "sentences"}
     taken |= {"label", "against"}
     return taken.isdisjoint(columns_of(replace(TER, name=name)).values())
@@ -75,6 +75,7 @@ class Results:
     stale: int
     variants: Sequence[Variant]  # base comes first
     frame: pd.DataFrame  # what table3.csv holds, in the order of `variants`
+    part: str | None = None  # one of the dev sets, if the sentences are only that one's
 
     @property
     def metric(self) -> Metric:
@@ -86,7 +87,8 @@ class Results:
 
     @property
     def set_description(self) -> str:
-        return describe_set(self.base, self.split)
+        whole = describe_set(self.base, self.split)
+        return f"{self.part}, a part of {whole}" if self.part else whole
 
     @property
     def differences_title(self) -> str:
@@ -96,7 +98,11 @@ class Results:
     @property
     def dev_sets(self) -> Sequence[str]:
         """Return the named sets that the sentences are from, if there are several."""
-        return _dev_sets(self.base, self.split)
+        return () if self.part else _dev_sets(self.base, self.split)
+
+    @property
+    def mirrors_the_paper(self) -> bool:
+        return bool(self.frame["paper_bleu"].notna().any())
 
     def rows(self, metric: Metric | None = None) -> list[Row]:
         """Return the frame's rows, with one metric's columns under their general names.
@@ -115,6 +121,57 @@ class Results:
     @cached_property
     def _rows(self) -> list[Row]:
         return rows_of(self.frame)
+
+    def led_by(self, metric: Metric) -> "Results":
+        """Return the same results with another of their metrics first."""
+        return replace(self, metrics=[metric, *(each for each in self.metrics if each != metric)])
+
+    def on_part(self, name: str) -> "Results":
+        """Score and judge the rows again, on one of the dev sets alone."""
+        index = self.dev_sets.index(name)
+        variants = [_on_part(variant, index, self.metrics) for variant in self.variants]
+        frame = _frame(self.study, variants, self.metrics, self.split, sets=())
+        return replace(self, variants=variants, frame=frame, part=name)
+
+    def against(self, row: int) -> "Results":
+        """Judge every row against this one, which changes places with base."""
+        variants, reference = list(self.variants), self.variants[row]
+        if row:  # base joins the reference's sweep, so that it is one of that family's tests
+            variants[0], variants[row] = reference, replace(variants[0], sweep=reference.sweep)
+        variants = [
+            replace(each, against=0, looks=[*each.looks, *(reference.looks if row else ())])
+            for each in variants
+        ]
+        frame = _frame(self.study, variants, self.metrics, self.split, self.dev_sets)
+        return replace(self, variants=variants, frame=frame)
+
+    def once_each(self, rows: Iterable[int] | None = None) -> list[int]:
+        """Return these rows, or all, without those that an earlier sweep lists too."""
+        first: dict[Hashable, int] = {}
+        for row in range(len(self.variants)) if rows is None else rows:
+            variant = self.variants[row]
+            reference = self.variants[variant.against].config
+            first.setdefault((variant.label, variant.config, reference), row)
+        return list(first.values())
+
+    @cached_property
+    def redecoded(self) -> list[int]:
+        """These rows only decode the models of another sweep's row in another way."""
+        usual = self.variants[0].config.decode
+        sweeps = {each.config: each.sweep for each in self.variants[1:]}
+
+        def is_redecoded(variant: Variant) -> bool:
+            if variant.config.decode == usual:
+                return False
+            trained = variant.config.model_copy(update={"decode": usual})
+            return sweeps.get(trained, variant.sweep) != variant.sweep
+
+        return [row for row in self.once_each() if is_redecoded(self.variants[row])]
+
+    @cached_property
+    def main_rows(self) -> list[int]:
+        """A summary or a plot shows these rows: base, and each other model once."""
+        return [row for row in self.once_each() if row not in self.redecoded]
 
     def in_column_order(self) -> list[Metric]:
         return _in_column_order(self.metrics)
@@ -149,11 +206,24 @@ def tabulate(study: Study, split: str = "dev", metric: Metric = BLEU) -> Results
     base = study.base()
     records, stale = read_records(study)
     variants = with_scores(study, gather(study, records), split, metric)
-    metrics, sets = shared_metrics(variants, metric), _dev_sets(base, split)
+    metrics = shared_metrics(variants, metric)
+    frame = _frame(study, variants, metrics, split, _dev_sets(base, split))
+    return Results(study, base, split, metrics, records, stale, variants, frame)
 
+
+def _frame(
+    study: Study,
+    variants: Sequence[Variant],
+    metrics: Sequence[Metric],
+    split: str,
+    sets: Sequence[str],
+) -> pd.DataFrame:
+    metric = metrics[0]
     frame = pd.DataFrame(
-        _summary(variant, variants[variant.against]) | _scores_by_set(variant, metrics, sets)
-        for variant in variants
+        _summary(variant, variants[variant.against])
+        | _scores_by_set(variant, metrics, sets)
+        | paper
+        for variant, paper in zip(variants, _papers_figures(variants), strict=True)
     )
     frame = frame.assign(
         study=study.name, margin=(metric if metric.name == "bleu" else BLEU).margin
@@ -176,7 +246,7 @@ def tabulate(study: Study, split: str = "dev", metric: Metric = BLEU) -> Results
     for place, key in enumerate(keys, len(_COLUMNS.split())):
         values = [variant.config.flat().get(key) for variant in variants]
         frame.insert(place, key, _setting_column(values))
-    return Results(study, base, split, metrics, records, stale, variants, frame)
+    return frame
 
 
 def shared_metrics(variants: Sequence[Variant], first: Metric) -> list[Metric]:
@@ -263,10 +333,15 @@ def describe_set(base: Base, split: str) -> str:
     return f'the set "{split}", after training on {base.config.data.label()}'
 
 
+def most_blank(rows: Sequence[Row]) -> Row | None:
+    """Return the row with the most blank translations, if they are enough to warn of."""
+    worst = max(rows, key=lambda row: row["blank_share"] or 0)
+    return worst if (worst["blank_share"] or 0) >= _BLANK_SHARE_TO_WARN_OF else None
+
+
 def blank_warnings(rows: Sequence[Row]) -> list[str]:
     """Warn of blank translations, which can decide a difference. The first row is the reference."""
-    worst = max(rows, key=lambda row: row["blank_share"] or 0)
-    if (worst["blank_share"] or 0) < _BLANK_SHARE_TO_WARN_OF:
+    if (worst := most_blank(rows)) is None:
         return []
     shown = [worst] if worst is rows[0] or rows[0]["blank_share"] is None else [rows[0], worst]
     shares = ", and up to ".join(f"{row['blank_share']:.1%} in {row['variant']}" for row in shown)
@@ -295,8 +370,6 @@ def _summary(variant: Variant, base: Variant) -> Row:
     }
     if len(set(variant.config.model.depths)) > 1:
         row["layers"] = None
-    if not (variant.against or variant.tuned) and (paper := paper_row(base.config, variant.config)):
-        row |= {"paper_ppl": paper.ppl, "paper_bleu": paper.bleu}
     if not runs:
         return row
     for name, scores in variant.scores.items():
@@ -312,6 +385,30 @@ def _summary(variant: Variant, base: Variant) -> Row:
         "blank_share": is_blank(variant.sentences).mean(),
         "delta_bleu_no_blanks": _delta_without_blanks(variant, base),
     }
+
+
+def _papers_figures(variants: Sequence[Variant]) -> list[Row]:
+    """Return the paper's scores for each row that mirrors one of its own.
+
+    Any base mirrors the paper's, so it gets them only if another row does.
+    """
+    base = variants[0].config
+    rows = [
+        None if each.against or each.tuned else paper_row(base, each.config) for each in variants
+    ]
+    is_mirrored = any(row and row.changes for row in rows)
+    return [{"paper_ppl": r.ppl, "paper_bleu": r.bleu} if r and is_mirrored else {} for r in rows]
+
+
+def _on_part(variant: Variant, index: int, metrics: Sequence[Metric]) -> Variant:
+    if "set" not in variant.sentences:  # its sentences are of another dev set
+        return replace(variant, runs=(), scores={}, sentences={})
+    kept = np.flatnonzero(variant.sentences["set"][0] == index)
+    return replace(
+        variant,
+        scores={metric.name: metric.score_subset(variant.sentences, kept) for metric in metrics},
+        sentences={name: values[:, kept] for name, values in variant.sentences.items()},
+    )
 
 
 def _in_column_order(metrics: Sequence[Metric]) -> list[Metric]:

@@ -25,8 +25,12 @@ _PAPERS_SETTINGS = {
     **{"model.d_k": "d_k", "model.d_v": "d_v", "model.dropout": "P_drop"},
     **{"train.label_smoothing": "ε_ls", "train.steps": "steps"},
 }
+_PAPERS_NOTE = (
+    "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
+    "Compare differences from base, not scores."
+)
 _OTHER = "other changes"
-_MOST_NAMED = 8
+_COSTS = ("params", "cost")
 _REMARK_WIDTH = 20  # that of an interval
 
 
@@ -49,12 +53,57 @@ def table3(results: Results) -> Table:
     if labels or _tuned(results) or len(split_columns(short, TERMINAL_WIDTH)) > 1:
         # A name says what the settings would, and the verdict must be in the first grid.
         names = {"variant": [formatting.name(row) for row in rows]} | _tuned(results)
-        costs = {name: scores.pop(name) for name in ("params", "cost")}
+        costs = {name: scores.pop(name) for name in _COSTS}
         for count in (2, 1, 0):  # the files have the costs that there is no room for
             short = _for_terminal(table, names | scores | dict([*costs.items()][:count]))
             if len(split_columns(short, TERMINAL_WIDTH)) == 1:
                 break
     return replace(table, for_terminal=short)
+
+
+def rows_table(results: Results, rows: Sequence[int], title: str) -> Table:
+    """Return these rows by their names, each with its own note, in the leading metric alone."""
+    every = results.rows()
+    columns = {"variant": [formatting.name(row) for row in every], **_tuned(results)}
+    columns["seeds"] = [str(row["seeds"]) for row in every]
+    columns |= {name: column for name, column in _scores(results).items() if name in _COSTS}
+    columns[results.metric.label] = [formatting.score(row) for row in every]
+    columns |= _tests(results, results.metric)
+    columns["needs"] = [row["to_settle"] or "" for row in every]
+    columns["note"] = [formatting.note_on_scores(row) for row in every]
+    unlike = [row for row in rows if mixed_provenance(results.variants[row], results.variants[0])]
+    for row in unlike:
+        columns["cost"][row] += MARK * bool(columns["cost"][row])
+    cost_note = (
+        f"{MARK} It ran with other hardware, precision or threads, so its cost is not alike."
+    )
+    del columns["p"]
+    return Table(
+        f"{title}, on {results.set_description}",
+        results.frame.iloc[list(rows)],
+        _cells({name: [column[row] for row in rows] for name, column in columns.items()}),
+        text_columns=("variant", "verdict", "needs", "note"),
+        groups=[every[row]["group"] for row in rows],
+        warnings=[cost_note] * bool(unlike),
+    )
+
+
+def beside_the_paper(results: Results) -> Table:
+    """Return the rows of Table 3 that the paper has too, in the paper's columns."""
+    every = results.rows()
+    rows = [row for row in results.once_each() if every[row]["paper_bleu"]]
+    groups = [formatting.group(row) for row in every]
+    columns = {"group": groups} | _settings(results) | _scores(results)
+    columns["verdict"] = [row["verdict"] or "" for row in every]
+    del columns["n"], columns["cost"], columns["needs"]
+    return Table(
+        f"Table 3, on {results.set_description}",
+        results.frame.iloc[rows],
+        _cells({name: [column[row] for row in rows] for name, column in columns.items()}),
+        text_columns=("group", _OTHER, "verdict"),
+        groups=[groups[row] for row in rows],
+        notes=["A blank setting is as in base.", _PAPERS_NOTE],
+    )
 
 
 def differences_table(results: Results) -> Table:
@@ -229,15 +278,8 @@ def _tests(results: Results, metric: Metric, prefix: str = "") -> Columns:
 
 def _footnotes(results: Results) -> list[str]:
     """Explain the marked rows, naming together those that have the same note."""
-    marked = results.frame.dropna(subset="note").drop_duplicates(["label", "note"])
-    by_note = defaultdict(list)
-    for variant, note in zip(marked["label"], marked["note"], strict=True):
-        by_note[note].append(variant)
-    footnotes = []
-    for note, variants in by_note.items():
-        names, unnamed = ", ".join(variants[:_MOST_NAMED]), len(variants[_MOST_NAMED:])
-        more = f" and {unnamed} more (see the CSV)" if unnamed else ""
-        footnotes.append(f"{MARK} {names}{more}: {note}.")
+    notes = ((row["label"], row["note"]) for row in results.rows())
+    footnotes = [f"{MARK} {note}" for note in formatting.by_note(notes)]
     to_settle = results.frame[[columns_of(metric)["to_settle"] for metric in results.metrics]]
     if to_settle.isin([NO_DIVERGENCE]).any(axis=None):
         footnotes.append(
@@ -278,11 +320,8 @@ def _notes(results: Results) -> list[str]:
         notes.append(f"Base's {metric.label} on each dev set: {', '.join(own)}.")
     if any(row["to_settle"] not in (None, NO_DIVERGENCE) for row in rows):
         notes.append(formatting.needs_note(results.split))
-    if any(row["paper_bleu"] for row in rows):
-        notes.append(
-            "Paper: Vaswani et al. (2017), Table 3; WMT14, one run a row, tokenised BLEU. "
-            "Compare differences from base, not scores."
-        )
+    if results.mirrors_the_paper:
+        notes.append(_PAPERS_NOTE)
     if metric.code:
         notes.append(f"{metric.label} is the mean over sentences of {metric.code}.")
     signatures = {signature for variant in results.variants for signature in variant.signatures}

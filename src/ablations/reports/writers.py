@@ -8,9 +8,11 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import pandas as pd
 import rich.box
 import rich.table
@@ -33,10 +35,17 @@ class Table:
     warnings: Sequence[str] = ()  # what a reader must not miss
     notes: Sequence[str] = ()
     for_terminal: "Table | None" = None  # a shorter form
+    spans: Sequence[str] = ()  # for each column, a heading that it shares with its neighbours
 
     @property
     def header(self) -> list[str]:
         return list(self.cells.columns)
+
+    @property
+    def full_header(self) -> list[str]:
+        """Return the headings for a format that has one line for them."""
+        pairs = zip_longest(self.spans, self.header, fillvalue="")
+        return [f"{span} {name}" if span and name else name for span, name in pairs]
 
     @property
     def rows(self) -> list[list[str]]:
@@ -90,7 +99,7 @@ def to_markdown(table: Table) -> str:
         return re.sub(r"^(?=[#+=-])|^(\d+)(?=[.)] )", r"\1\\", _escape_markdown(text))
 
     rule = [":--" if name in table.text_columns else "--:" for name in table.header]
-    grid = "\n".join(map(line, (table.header, rule, *table.rows)))
+    grid = "\n".join(map(line, (table.full_header, rule, *table.rows)))
     title, *notes = map(paragraph, (table.title, *table.warnings, *table.notes))
     return "\n\n".join([title, grid, *notes]) + "\n"
 
@@ -141,9 +150,10 @@ def split_columns(table: Table, width: int) -> list[list[int]]:
 def _widths(table: Table) -> list[tuple[int, int]]:
     """Return the least and the natural width of each column. A heading wraps between words."""
     natural, wraps, longest_word = [], [], _NARROWEST_TEXT
-    for name, cells in zip(table.header, table.cells.to_numpy().T, strict=True):
+    columns = zip(table.header, table.full_header, table.cells.to_numpy().T, strict=True)
+    for own_name, name, cells in columns:
         natural.append(max(map(cell_len, [" ", *name.split(), *cells])))
-        wraps.append(name in table.text_columns or natural[-1] > _LONGEST_WORD)
+        wraps.append(own_name in table.text_columns or natural[-1] > _LONGEST_WORD)
         if wraps[-1]:
             longest_word = max(longest_word, *map(cell_len, " ".join([name, *cells]).split(" ")))
     # rich narrows the widest columns first, so all that wrap end up equally wide.
@@ -152,7 +162,7 @@ def _widths(table: Table) -> list[tuple[int, int]]:
 
 
 def _grid(table: Table, columns: list[int]) -> rich.table.Table:
-    header, widths = table.header, _widths(table)
+    header, widths = table.full_header, _widths(table)
     unwrapped = sum(max(widths[column][1], cell_len(header[column])) + 2 for column in columns)
     has_room = unwrapped <= TERMINAL_WIDTH
     padding = (0, int(has_room), 0, 0)
@@ -161,7 +171,7 @@ def _grid(table: Table, columns: list[int]) -> rich.table.Table:
         least, natural = widths[column]
         grid.add_column(
             Text(printable(header[column])),
-            justify="left" if header[column] in table.text_columns else "right",
+            justify="left" if table.header[column] in table.text_columns else "right",
             width=natural if least == natural and not has_room else None,
             overflow="fold",
         )
@@ -181,6 +191,7 @@ _MATH_SYMBOLS = {
     **{"±": "pm", "×": "times", "·": "cdot", "≈": "approx", "≤": "leq", "≥": "geq", "→": "to"},
     **{"Δ": "Delta", "α": "alpha", "ε": "epsilon", "ρ": "rho", "µ": "mu", "μ": "mu"},
     **{"√": "surd", "∞": "infty", "†": "dagger", "≠": "neq"},
+    **{"▲": "bigtriangleup", "▼": "bigtriangledown"},
 }
 _LATEX_ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -200,8 +211,8 @@ _PAPERS_HEADINGS = {
 
 def to_latex(table: Table) -> str:
     """Return a float, or a longtable on landscape pages if the rows would not fit on one page."""
-    caption = f"{_escape_latex(table.title)}."
-    notes = [rf"{_escape_latex(note)}\par" for note in (*table.warnings, *table.notes)]
+    caption = f"{escape_latex(table.title)}."
+    notes = [rf"{escape_latex(note)}\par" for note in (*table.warnings, *table.notes)]
     if len(table.cells) <= _MOST_ROWS_IN_A_FLOAT:
         lines = [
             r"% Needs \usepackage{booktabs}; with graphicx, a wide table shrinks to fit the page.",
@@ -246,17 +257,17 @@ def _latex_heading(name: str, align: str) -> str:
     """Break a long heading before its last word, so that it does not widen a column of numbers."""
     top, _, bottom = name.rpartition(" ")
     if top and len(name) > 8 and align == "r":
-        return rf"\shortstack[r]{{{_escape_latex(top)}\\{_escape_latex(bottom)}}}"
-    return _PAPERS_HEADINGS.get(name) or _escape_latex(name)
+        return rf"\shortstack[r]{{{escape_latex(top)}\\{escape_latex(bottom)}}}"
+    return _PAPERS_HEADINGS.get(name) or escape_latex(name)
 
 
 def _latex_cell(text: str) -> str:
     if len(text) <= _LONGEST_LINE:
-        return _escape_latex(text)
-    return rf"\parbox[t]{{20em}}{{\raggedright {_escape_latex(text)}\strut}}"
+        return escape_latex(text)
+    return rf"\parbox[t]{{20em}}{{\raggedright {escape_latex(text)}\strut}}"
 
 
-def _escape_latex(text: str) -> str:
+def escape_latex(text: str) -> str:
     """Escape more than Styler does, which leaves `<`, `|` and letters that pdflatex stops at."""
 
     def escape(character: str) -> str:
@@ -276,23 +287,39 @@ def _escape_latex(text: str) -> str:
 
 # HTML
 
-_LONGEST_UNWRAPPED_CELL = 30
+_LONGEST_UNWRAPPED = 16
+_PAGE_WIDTH = 150  # the characters that a table has room for in a window of 1,280 pixels
 
 
 def to_html(table: Table) -> str:
-    """Return a `<table>` for the report's style sheet, with headings that its script sorts by."""
-    cells = pd.DataFrame(table.cells.to_numpy())
-    classes = cells.map(lambda text: "long" if len(text) > _LONGEST_UNWRAPPED_CELL else "")
-    classes.loc[table.group_starts()] += " first"
-    cells, headings = cells.map(html.escape), []
+    """Return a `<table>` for the style sheet, or several if its numbers would not fit the page."""
+    cells, headings = pd.DataFrame(table.cells.to_numpy()).map(html.escape), table.full_header
+    classes = cells.map(lambda text: "long " * (len(text) > _LONGEST_UNWRAPPED))
+    classes.loc[table.group_starts()] += "first "
     for column, name in enumerate(table.header):
         kind = "text" if name in table.text_columns else "number"
-        classes[column] += f" {kind}"
-        headings.append(f'<button type="button" class="{kind}">{html.escape(name or "#")}</button>')
+        classes[column] += kind
+        headings[column] = f'<button class="{kind}">{html.escape(headings[column])}</button>'
         if name.endswith(("verdict", "finding")):
             cells[column] = cells[column].map(_badge)
-    styler = _styler(cells, headings).set_td_classes(classes)
-    return styler.to_html(table_uuid=re.sub(r"\W+", "-", table.title))  # the default id is random
+    return "".join(
+        _styler(cells[part], headings).set_td_classes(classes[part]).to_html(table_uuid="table")
+        for part in split_columns(table, _PAGE_WIDTH)
+    ).replace(' id="T_table"', "")
+
+
+def render(template: str, **values: Any) -> str:
+    """Fill one of the HTML templates, escaping every value."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ablations.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["to_html"] = to_html
+    return environment.get_template(template).render(values)
 
 
 def _badge(text: str) -> str:

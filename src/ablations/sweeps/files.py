@@ -18,6 +18,7 @@ from ablations.config.identity import digest
 from ablations.config.schema import SECTIONS
 from ablations.config.yaml_files import GROUPS, SWEEPS, find_yaml, place_of, read_mapping
 from ablations.errors import UserError, closest, suggest
+from ablations.metrics import plain_name
 from ablations.store.files import is_plain_name
 from ablations.sweeps import designs
 from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_parameters
@@ -258,8 +259,8 @@ def _read_goal(content: Mapping[Any, Any], source: str) -> Goal:
     )
     words = {"name": "", "goal": "minimize", "impute": "worst", "impute_while_running": "false"}
     words |= {key: str(block[key]).lower() for key in _METRIC if key in block}
-    if words["name"].replace("_", "/", 1) in _METRIC["name"]:
-        words["name"] = words["name"].replace("_", "/", 1)
+    spellings = words["name"].replace("_", "/", 1), f"dev/{plain_name(words['name'])}"
+    words["name"] = next((name for name in spellings if name in _METRIC["name"]), words["name"])
     for key, choices in _METRIC.items():
         if words[key] not in choices:
             place, advice = place_of(source, block, key), suggest(words[key], choices)

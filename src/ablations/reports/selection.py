@@ -1,0 +1,200 @@
+"""The rows of a user's own table: which they are, what they are called, and their reference."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ablations.config.schema import Config
+from ablations.config.yaml_files import GROUPS, SWEEPS
+from ablations.errors import UserError, suggest
+from ablations.metrics import Metric
+from ablations.reports.formatting import Row, listed
+from ablations.reports.results import Results, tabulate
+from ablations.reports.variants import Variant, find, one_of, studies_scored_on
+from ablations.store.records import Study
+
+_BUNDLES = {"table3": GROUPS, "all": SWEEPS}
+
+Names = str | Sequence[str] | None
+Labels = Mapping[str, str] | Sequence[str]
+"""Variants' names for the table. Each may be written as `heads=4=Four heads`."""
+
+
+class RowKey(NamedTuple):
+    """Rows of different studies share a line if they agree in these two labels."""
+
+    label: str
+    against: str | None
+
+
+class Side(NamedTuple):
+    """One study's part of the table."""
+
+    heading: str
+    results: Results
+    rows: dict[str, dict[RowKey, Row]]  # by the name of each metric
+
+    @property
+    def shown(self) -> dict[RowKey, Row]:
+        return next(iter(self.rows.values()))
+
+
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+
+
+def studies_named(studies: Names | Mapping[str, str], sweeps: Names = None) -> dict[str, Study]:
+    """Return the studies by their headings. Without any, it is the one that has the sweeps."""
+    if not studies:
+        fitting = [
+            s for s in Study.existing() if all(_stored_names(each, [s]) for each in as_list(sweeps))
+        ]
+        studies = one_of(fitting or Study.existing()).name
+    if not isinstance(studies, Mapping):
+        studies = {name: name for name in as_list(studies)}
+    return {str(heading): Study.existing(name)[0] for heading, name in studies.items()}
+
+
+def read_headings(arguments: Sequence[str]) -> dict[str, str]:
+    """Read `En-De=ende` or `ende`. A heading may hold `=`, and so may a study's name."""
+    known, studies = {study.name for study in Study.existing()}, {}
+    for argument in arguments:
+        readings = [(argument, argument), *_splits(argument)]
+        heading, name = next((each for each in readings if each[1] in known), readings[-1])
+        if heading in studies:
+            raise UserError(f'two studies have the heading "{heading}"; write --study HEADING=NAME')
+        studies[heading] = name
+    return studies
+
+
+def select(
+    studies: Mapping[str, Study],
+    sweeps: Sequence[str],
+    metrics: Sequence[Metric],
+    against: str | None,
+    labels: Labels,
+    split: str,
+) -> list[Side]:
+    """Return each study's rows of these sweeps, or all its rows, after base."""
+    every = list(studies.values())
+    for study in every:
+        studies_scored_on([study], split)  # refuses a set that it has no scores on
+    names = [name for sweep in sweeps for name in _sweep_names(sweep, every)]
+    chosen = {heading: _Chosen(study, names, metrics, split) for heading, study in studies.items()}
+    if isinstance(labels, Mapping):
+        readings = [[(variant, str(label))] for variant, label in labels.items()]
+    else:
+        readings = [_splits(argument)[::-1] or [(argument, "")] for argument in labels]
+    for possible in readings:
+        _give_label(possible, list(chosen.values()))
+    return [each.as_side(heading, against) for heading, each in chosen.items()]
+
+
+class _Chosen:
+    """The chosen rows of one study, judged in each metric."""
+
+    def __init__(
+        self, study: Study, sweeps: Sequence[str], metrics: Sequence[Metric], split: str
+    ) -> None:
+        self._judged: dict[Metric, Results] = {}
+        for metric in metrics:
+            found = next((each for each in self._judged.values() if metric in each.metrics), None)
+            self._judged[metric] = found or tabulate(study, split, metric)
+        self._results = results = self._judged[metrics[0]]
+        self._rows = [0, *(row for name in sweeps for row in results.sweeps().get(name, ()))]
+        self._rows = self._rows if sweeps else list(range(len(results.variants)))
+        self._labels: dict[Config, str] = {}
+
+    def row_named(self, name: str) -> int:
+        """Return the row that a name stands for: a chosen one, if it is the label of one."""
+        variants, study = self._results.variants, self._results.study.name
+        fitting = [r for r in self._rows if name in (variants[r].name, self._label(variants[r]))]
+        if len({variants[row].config for row in fitting}) != 1:
+            config = find([name], study)[0].variant.config
+            rows = *self._rows, *range(len(variants))
+            fitting = [row for row in rows if variants[row].config == config]
+        if not fitting:
+            raise UserError(f'"{name}" is only in a search of "{study}"; choose a row of its table')
+        return fitting[0]
+
+    def rename(self, row: int, label: str) -> None:
+        self._labels[self._results.variants[row].config] = label
+
+    def as_side(self, heading: str, against: str | None) -> Side:
+        judged, rows = self._judged, self._rows
+        if against is not None:
+            reference = self.row_named(against)
+            if not self._results.variants[reference].runs:
+                where = self._results.set_description
+                raise UserError(f'"{against}" has no scores on {where}; choose another reference')
+            rows = rows if reference in rows else [0, reference, *rows[1:]]
+            rows = [{0: reference, reference: 0}.get(row, row) for row in rows]
+            judged = {metric: each.against(reference) for metric, each in judged.items()}
+        results = next(iter(judged.values()))
+        keys = self._keys(results.variants, results.once_each(rows))
+        return Side(heading, results, {m.name: _rows(judged[m], m, keys) for m in judged})
+
+    def _label(self, variant: Variant) -> str:
+        return self._labels.get(variant.config, variant.label)
+
+    def _keys(self, variants: Sequence[Variant], rows: Sequence[int]) -> dict[int, RowKey]:
+        """Return each row's key. Where two models have one label, their changes are added to it."""
+        own = list(map(self._label, variants))
+        models = Counter(label for label, _ in {(own[row], variants[row].config) for row in rows})
+        own = [
+            f"{label} ({variant.name})" if models[label] > 1 else label
+            for label, variant in zip(own, variants, strict=True)
+        ]
+        return {row: RowKey(own[row], own[variants[row].against] if row else None) for row in rows}
+
+
+def _give_label(readings: Sequence[tuple[str, str]], studies: Sequence[_Chosen]) -> None:
+    """Rename a row in each study that has it, by the first reading whose variant is in any."""
+    problems = []
+    for variant, label in readings:
+        if not label.strip():
+            problems.append(UserError(f'"{variant}" has no name; write one, as in heads=4=Four'))
+            continue
+        failed = len(problems)
+        for study in studies:
+            try:
+                study.rename(study.row_named(variant), label)
+            except UserError as problem:
+                problems.append(problem)
+        if len(problems) - failed < len(studies):
+            return
+    raise problems[0]
+
+
+def _stored_names(sweep: str, studies: Sequence[Study]) -> Sequence[str]:
+    """Return the stored sweeps that a name stands for. It may be given as it was run."""
+    known = {grid.name for study in studies for grid in study.grids()}
+    spellings = [sweep], [Path(sweep).stem], [*_BUNDLES.get(sweep, ())]
+    return next((names for names in spellings if known.intersection(names)), [])
+
+
+def _sweep_names(sweep: str, studies: Sequence[Study]) -> Sequence[str]:
+    if names := _stored_names(sweep, studies):
+        return names
+    known = {grid.name for study in studies for grid in study.grids()}
+    advice = suggest(sweep, known) if known else "leave --sweep out, or run one that is a grid"
+    where = listed([f'"{study.name}"' for study in studies])
+    raise UserError(f'there is no sweep "{sweep}" with rows in {where}; {advice}')
+
+
+def _splits(text: str) -> list[tuple[str, str]]:
+    return [(text[:at], text[at + 1 :]) for at, each in enumerate(text) if each == "=" and at]
+
+
+def _rows(results: Results, metric: Metric, keys: Mapping[int, RowKey]) -> dict[RowKey, Row]:
+    every, rows = results.rows(metric), {}
+    for row, key in keys.items():
+        variant = results.variants[row]
+        own = (
+            variant.config.flat()
+            | key._asdict()
+            | {"looks": variant.looks, "design": variant.design}
+        )
+        rows.setdefault(key, every[row] | own)
+    return rows

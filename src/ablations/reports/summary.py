@@ -1,0 +1,118 @@
+"""A study's answer in plain sentences: what mattered, what did not, and what is still open."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ablations.reports import formatting
+from ablations.reports.findings import findings
+from ablations.reports.formatting import Row, listed
+from ablations.reports.results import Results
+from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE, TOO_FEW_SEEDS
+
+_MOST_NAMED = 6
+_WITHIN_REACH = 12  # seeds, which is as far as `--settle` goes unless it is told otherwise
+
+
+class Statement(NamedTuple):
+    topic: str
+    sentences: Sequence[str]
+
+
+def summary(results: Results) -> list[Statement]:
+    """Return the answer in the metric that the results lead with. Each model counts once."""
+    every, metric = results.rows(), results.metric
+    base, *rows = (every[row] for row in results.main_rows)
+    if not base["seeds"]:
+        return [Statement("Base", ["Base has no finished run, so nothing can be compared yet."])]
+    score = f"{formatting.score(base)} {metric.long_name}"
+    seeds = _count(base["seeds"], "seed")
+    said = {
+        "Base": [f"Base has {score} on {results.set_description}, over {seeds}."],
+        "What mattered": [*_mattered(results, rows)],
+        "What did not": [*_did_not_matter(results, rows)],
+        "Still open": [*_still_open(results, rows)],
+        "The paper": [*_the_paper(results)],
+    }
+    return [Statement(topic, sentences) for topic, sentences in said.items() if sentences]
+
+
+def _mattered(results: Results, rows: Sequence[Row]) -> Iterator[str]:
+    has_others = any(variant.against for variant in results.variants)
+    for verdict in ("better", "worse"):
+        if found := [row for row in rows if row["verdict"] == verdict]:
+            found.sort(key=lambda row: -abs(row["delta"]))
+            names = [f"{formatting.name(r)} ({formatting.value(r, 'delta', '+')})" for r in found]
+            than = "" if has_others else " than base"
+            yield f"{_rows(len(found))} {verdict}{than}: {listed(names, _MOST_NAMED)}."
+    if rows and not any(row["verdict"] in ("better", "worse") for row in rows):
+        yield "No row has been shown to be better or worse."
+
+
+def _did_not_matter(results: Results, rows: Sequence[Row]) -> Iterator[str]:
+    if found := [row for row in rows if row["verdict"] == "same"]:
+        margin = formatting.margin(results.metric)
+        yield f"{_rows(len(found))} the same, within {margin}: {_names(found)}."
+    elif any(row["verdict"] == "unclear" for row in rows):
+        yield "No row has been shown to make no difference."
+
+
+def _still_open(results: Results, rows: Sequence[Row]) -> Iterator[str]:
+    """Say what each row without a verdict would take."""
+    unclear = [row for row in rows if row["verdict"] == "unclear"]
+    counted = [row for row in unclear if row["seeds_needed"] and row["to_settle"] != TOO_FEW_SEEDS]
+    counted.sort(key=lambda row: row["seeds_needed"])
+    if near := [row for row in counted if row["seeds_needed"] <= _WITHIN_REACH]:
+        names = [f"{formatting.name(row)} ({row['seeds_needed']} seeds)" for row in near]
+        yield f"More seeds would likely settle {listed(names, _MOST_NAMED)}."
+        if results.split == "dev" and not results.part:
+            yield "The sweep's option --settle adds them."
+    larger_set = f"a larger {'dev' if results.split == 'dev' else 'test'} set"
+    needs = {
+        f"over {_WITHIN_REACH} seeds": counted[len(near) :],
+        larger_set: [row for row in unclear if "too small" in (row["to_settle"] or "")],
+        f"at least {MIN_SEEDS} seeds, and as many of base": [
+            row for row in unclear if row["to_settle"] == TOO_FEW_SEEDS
+        ],
+        NO_DIVERGENCE: [
+            row
+            for row in rows
+            if row["to_settle"] == NO_DIVERGENCE
+            or (not row["seeds"] and "diverged" in (row["note"] or ""))
+        ],
+    }
+    for what, found in needs.items():
+        if found:
+            yield f"{_rows(len(found), 'needs', 'need')} {what}: {_names(found)}."
+    named = {id(row) for found in (near, *needs.values()) for row in found}
+    rest = [row for row in rows if row["verdict"] in (None, "unclear") and id(row) not in named]
+    if found := [row for row in rest if not row["seeds"]]:
+        yield f"{_rows(len(found), 'has', 'have')} no scores yet: {_names(found)}."
+    if found := [row for row in rest if row["seeds"]]:
+        yield f"{_rows(len(found), 'has', 'have')} no comparable score: {_names(found)}."
+
+
+def _the_paper(results: Results) -> Iterator[str]:
+    if not results.mirrors_the_paper or (tested := findings(results).cells).empty:
+        return
+    found = tested["finding"].value_counts()
+    verbs = {
+        "holds": ("holds", "hold"),
+        "reversed": ("is reversed", "are reversed"),
+        "unclear": ("is unclear", "are unclear"),
+    }
+    counts = [
+        f"{found[each]} {verbs[each][int(found[each] > 1)]}" for each in verbs if each in found
+    ]
+    yield f"The study tests {len(tested)} of the paper's conclusions: {listed(counts)}."
+
+
+def _names(rows: Sequence[Row]) -> str:
+    return listed([formatting.name(row) for row in rows], _MOST_NAMED)
+
+
+def _rows(count: int, one: str = "is", several: str = "are") -> str:
+    return f"{_count(count, 'row')} {one if count == 1 else several}"
+
+
+def _count(count: int, thing: str) -> str:
+    return f"{count} {thing}{'s' * (count != 1)}"
