@@ -28,6 +28,19 @@ def test_ranks_on_a_cpu_share_its_cores():
     assert [(s.devices, s.threads) for s in slots("toy", {}, devices=4, jobs=2)] == [(4, 4)] * 2
 
 
+@pytest.mark.parametrize(
+    ("options", "jobs"), [({}, 8), ({"devices": 2}, 4), ({"jobs": 3}, 3), ({"jobs": 30}, 30)]
+)
+def test_runs_get_the_threads_asked_for_and_fill_the_cores(options, jobs):
+    assert [slot.threads for slot in slots("toy", {}, threads=4, **options)] == [4] * jobs
+
+
+@pytest.mark.parametrize("threads", [0, 1.5, "2", 10**6])
+def test_threads_must_be_a_count(threads):
+    with pytest.raises(UserError, match="threads cannot be"):
+        Options(threads=threads)
+
+
 def test_a_batch_too_large_for_a_laptop_is_taken_in_micro_batches():
     (slot,), paper = slots("paper", {}, memory=8 * 2**30), load_config("paper")
     tokens = slot.first_micro_tokens(paper, 1)

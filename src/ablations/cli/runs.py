@@ -36,6 +36,10 @@ app = typer.Typer()
 Devices = Annotated[
     int | None, Option(min=1, help="GPUs for each run; on a CPU, processes. Default: 1.")
 ]
+Threads = Annotated[
+    int | None,
+    Option(min=1, help="CPU threads for each device of a run. Default: its share of the cores."),
+]
 MicroTokens = Annotated[
     int | None, Option(min=1, help="The target tokens of a micro-batch. Default: what fits.")
 ]
@@ -80,6 +84,7 @@ def sweep(
     margin: Margin = None,
     jobs: Annotated[int | None, Option(min=1, help="Runs at once. Default: what fits.")] = None,
     devices: Devices = None,
+    threads: Threads = None,
     accelerator: Accelerator = "auto",
     micro_tokens: MicroTokens = None,
     backend: Annotated[BackendName, Option(help="Who hands out the points.")] = "optuna",
@@ -123,6 +128,7 @@ def sweep(
         pruner=pruner,
         jobs=jobs,
         devices=devices,
+        threads=threads,
         accelerator=accelerator,
         micro_tokens=micro_tokens,
         retry=retry,
@@ -176,6 +182,7 @@ def train(
     config: Config = None,
     study: StudyName = None,
     devices: Devices = None,
+    threads: Threads = None,
     accelerator: Accelerator = "auto",
     micro_tokens: MicroTokens = None,
     logger: Logger = None,
@@ -197,6 +204,7 @@ def train(
     options = api.build_options(
         logger=logger,
         devices=devices,
+        threads=threads,
         accelerator=accelerator,
         micro_tokens=micro_tokens,
         retry=retry,

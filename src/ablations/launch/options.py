@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 from ablations.errors import UserError, suggest
@@ -11,12 +12,14 @@ BackendName = Literal["optuna", "wandb"]
 ExecutorName = Literal["local", "slurm"]
 
 _CHOICES = {"accelerator": AcceleratorName, "backend": BackendName, "executor": ExecutorName}
+_LARGEST = {"jobs": 10**5, "devices": 4096, "threads": 1024, "micro_tokens": 10**9}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     jobs: int | None = None
     devices: int | None = None
+    threads: int | None = None
     accelerator: str = "auto"
     micro_tokens: int | None = None
     retry: bool = False
@@ -36,9 +39,10 @@ class Options:
         for name, kind in _CHOICES.items():
             if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise UserError(f'unknown {name} "{value}"; {suggest(str(value), choices)}')
-        for name, most in (("jobs", 10**5), ("devices", 4096), ("micro_tokens", 10**9)):
-            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
-                raise UserError(f"{name} cannot be {value}; use 1 or more, up to {most:,}")
+        for name, most in _LARGEST.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and 1 <= int(value) <= most):
+                raise UserError(f"{name} cannot be {value!r}; use 1 or more, up to {most:,}")
         if self.executor != "slurm" and (given := [*self.slurm, *["detach"] * self.detach]):
             raise UserError(
                 f'"{given[0]}" is a setting for Slurm; add --executor slurm, or drop it'

@@ -66,19 +66,20 @@ def divide_machine(
     if jobs is None:
         need = max(working_bytes(c, c.train.batch_tokens // devices) for c in configs)
         host_need = _PROCESS_BYTES["cuda"] if gpus else _PROCESS_BYTES["cpu"] + need
-        jobs = min(cores, int(usable / host_need)) // devices
+        jobs = min(cores // (options.threads or 1), int(usable / host_need)) // devices
         if gpus:
             # A run large enough to need much of a card's memory also keeps it busy.
             fit = int(0.25 * min(gpus.values()) / (need + _CUDA_CONTEXT_BYTES))
             a_card = max(1, min(fit, _RUNS_A_CARD)) if devices == 1 else 1
             jobs = min(jobs, a_card * len(gpus) // devices)
     jobs = max(1, min(jobs, len(configs)))
-    slot = Slot(accelerator="cuda", devices=devices, micro_tokens=options.micro_tokens)
+    threads = options.threads or (1 if gpus else max(1, cores // (jobs * devices)))
+    slot = Slot(
+        accelerator="cuda", threads=threads, devices=devices, micro_tokens=options.micro_tokens
+    )
     if not gpus:
-        ranks = jobs * devices
-        room = max(1, int(usable / ranks - _PROCESS_BYTES["cpu"]))
-        on_cpu = {"accelerator": "cpu", "threads": max(1, cores // ranks), "memory": room}
-        return [slot.model_copy(update=on_cpu)] * jobs
+        room = max(1, int(usable / (jobs * devices) - _PROCESS_BYTES["cpu"]))
+        return [slot.model_copy(update={"accelerator": "cpu", "memory": room})] * jobs
     if devices > 1 and jobs * devices > len(gpus):
         raise UserError(
             f"{jobs} run(s) at once on {devices} GPUs each need {jobs * devices}, but {len(gpus)} "

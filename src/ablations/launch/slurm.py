@@ -209,8 +209,10 @@ def _resources(options: Options) -> tuple[Slot, dict[str, Any]]:
     cuda = _has_gpus(sbatch) if options.accelerator == "auto" else options.accelerator != "cpu"
     if cuda and not {"gres", "gpus", "gpus-per-node"} & sbatch.keys():
         sbatch["gres"] = f"gpu:{each}"
+    if options.threads and (keys := {"cpus-per-task", "cpus-per-gpu"} & sbatch.keys()):
+        raise UserError(f"--threads and --slurm {min(keys)} both set a run's CPUs; drop one")
     if "cpus-per-gpu" not in sbatch:  # Slurm refuses the two together
-        sbatch.setdefault("cpus-per-task", each * (2 if cuda else 1))
+        sbatch.setdefault("cpus-per-task", each * (options.threads or (2 if cuda else 1)))
     for key in ("account", "qos"):  # these say who pays, so they outlast an allocation
         if value := os.environ.get(f"SBATCH_{key.upper()}"):
             sbatch.setdefault(key, value)
