@@ -8,6 +8,7 @@ import torch
 from ablations import UserError
 from ablations.training.hardware import Hardware
 from benchmarks import (
+    busy_core,
     cpu_decoding,
     cpu_training,
     delays,
@@ -31,6 +32,7 @@ ON_CPU = {
     "memory": whole_runs.memory,
     "decoding": cpu_decoding.decoding,
     "overhead": whole_runs.overhead,
+    "busy-core": busy_core.busy_core,
     "released": released.compare,
     "toy-sweep": whole_runs.toy_sweep,
     "quick-sweep": whole_runs.quick_sweep,

@@ -38,6 +38,8 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `ablations --help` waits for neither pandas nor torch."""
+    if name.startswith("Translation"):  # these train in the caller's own process
+        import_module("ablations.launch.openmp").limit_spinning()
     if name in __all__:
         return getattr(import_module(f"ablations.{_MODULES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'ablations' has no attribute {name!r}")

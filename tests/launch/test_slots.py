@@ -1,11 +1,18 @@
 import pytest
+import torch
 
 from ablations import UserError, load_config
 from ablations.launch.options import Options
-from ablations.launch.slots import divide_machine
+from ablations.launch.slots import choose_slots, divide_machine
+from ablations.training.hardware import choose_device
 from ablations.training.placement import working_bytes
 
 CARDS = dict.fromkeys(["1", "3", "4", "GPU-a", "7"], 80 * 2**30)
+
+
+@pytest.fixture(autouse=True)
+def _no_limit_on_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
 def slots(config, gpus=CARDS, memory=2**40, **options):
@@ -33,6 +40,22 @@ def test_ranks_on_a_cpu_share_its_cores():
 )
 def test_runs_get_the_threads_asked_for_and_fill_the_cores(options, jobs):
     assert [slot.threads for slot in slots("toy", {}, threads=4, **options)] == [4] * jobs
+
+
+def test_omp_num_threads_limits_the_default_but_not_the_option(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert slots("toy", {}, jobs=2)[0].threads == 3
+    assert slots("toy", {}, jobs=16)[0].threads == 2
+    assert slots("toy", {}, jobs=2, threads=5)[0].threads == 5
+
+
+def test_a_limit_on_cpus_holds_for_runs_and_for_the_commands_own_work(monkeypatch):
+    """joblib reads this variable along with the affinity mask and the quotas of cgroups."""
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    (slot,) = choose_slots([load_config("toy")] * 4, Options(accelerator="cpu"))
+    torch.set_num_threads(2)
+    choose_device("cpu")
+    assert (slot.threads, torch.get_num_threads()) == (1, 1)
 
 
 @pytest.mark.parametrize("threads", [0, 1.5, "2", 10**6])

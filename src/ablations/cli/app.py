@@ -11,6 +11,7 @@ import typer
 
 from ablations.cli import data, results, runs, studies, translating
 from ablations.errors import RunFailed, UserError
+from ablations.launch.openmp import limit_spinning
 
 app = typer.Typer(
     help="Which parts of the Transformer matter, and how sure are we?",
@@ -41,6 +42,7 @@ def _options(
 
 
 def main() -> None:
+    limit_spinning()
     logging.getLogger("ablations").addHandler(_Warnings())
     for number in (signal.SIGINT, signal.SIGTERM):  # after `&`, the first would be ignored
         signal.signal(number, signal.default_int_handler)

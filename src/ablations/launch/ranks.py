@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 from filelock import Timeout
 
+from ablations.launch.openmp import limit_spinning
 from ablations.store.jobs import Job
 from ablations.store.records import Study
 from ablations.training.placement import Rank, Slot
@@ -35,6 +36,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def import_libraries() -> None:
+    limit_spinning()
     # Imports leave no garbage, so looking for it only costs a second. Frozen, their objects are
     # not touched, and so not copied, in each fork.
     gc.disable()

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import joblib
 import psutil
 
 from ablations.config.schema import Config
 from ablations.errors import UserError
 from ablations.launch.options import Options
 from ablations.training.cards import may_use_gpus
-from ablations.training.placement import Slot, rough_size, working_bytes
+from ablations.training.placement import Slot, rough_size, usable_cores, working_bytes
 
 SLOT_VARIABLE = "ABLATIONS_SLOT"
 """A command hands each of its W&B agents a part of the machine through this."""
@@ -38,7 +37,7 @@ def choose_slots(
     if handed := os.environ.get(SLOT_VARIABLE):
         return [Slot.model_validate_json(handed)]
     gpus = _gpus() if may_use_gpus(options.accelerator) else {}
-    cores, memory = joblib.cpu_count(only_physical_cores=True), _host_bytes()
+    cores, memory = usable_cores(), _host_bytes()
     for config in to_train:
         check_that_it_fits(config, options.devices or 1, memory, gpus)
     return divide_machine(configs, options, cores, memory, gpus)
@@ -73,7 +72,7 @@ def divide_machine(
             a_card = max(1, min(fit, _RUNS_A_CARD)) if devices == 1 else 1
             jobs = min(jobs, a_card * len(gpus) // devices)
     jobs = max(1, min(jobs, len(configs)))
-    threads = options.threads or (1 if gpus else max(1, cores // (jobs * devices)))
+    threads = options.threads or (1 if gpus else _default_threads(cores // (jobs * devices)))
     slot = Slot(
         accelerator="cuda", threads=threads, devices=devices, micro_tokens=options.micro_tokens
     )
@@ -88,6 +87,12 @@ def divide_machine(
     cards = itertools.cycle(gpus)
     chosen = (",".join(itertools.islice(cards, devices)) for _ in range(jobs))
     return [slot.model_copy(update={"gpus": names}) for names in chosen]
+
+
+def _default_threads(share_of_cores: int) -> int:
+    """Return a rank's share of the cores, or fewer threads if `OMP_NUM_THREADS` says so."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share_of_cores, int(asked)) if asked.isdecimal() else share_of_cores)
 
 
 def _host_bytes() -> int:

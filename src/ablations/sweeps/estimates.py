@@ -4,8 +4,6 @@ import math
 from statistics import fmean
 from typing import NamedTuple
 
-import joblib
-
 from ablations.config.schema import Config
 from ablations.launch.options import Options
 from ablations.launch.slots import choose_slots
@@ -14,7 +12,7 @@ from ablations.store.records import Record
 from ablations.store.trials import trials_of
 from ablations.sweeps.planning import Plan, examples
 from ablations.sweeps.states import all_configs, all_jobs, is_settled
-from ablations.training.placement import Slot, rough_size, rough_work
+from ablations.training.placement import Slot, rough_size, rough_work, usable_cores
 
 _OTHER_BYTES = 500_000
 """A run's translations, logs and record take about this much."""
@@ -47,7 +45,7 @@ def estimate(plan: Plan, options: Options) -> Estimate | None:
         rates, basis = _probe(left[0][0], slots[0]), "a probe on this machine, scoring aside"
     seconds, devices = [], float(options.devices or 1)
     if options.executor == "local" and slots[0].accelerator == "cpu":  # processes add no cores
-        devices = min(devices, max(1, joblib.cpu_count(only_physical_cores=True) / at_once))
+        devices = min(devices, max(1, usable_cores() / at_once))
     for config, share in left:
         work = rough_work(config)
         nearest = min(rates, key=lambda known: abs(math.log(known / work)))

@@ -20,7 +20,7 @@ from ablations.config.sources import read_code
 from ablations.model import fast
 from ablations.model.numerics import set_numerics
 from ablations.training.cards import may_use_gpus
-from ablations.training.placement import Rank
+from ablations.training.placement import Rank, usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALONE = Rank()
@@ -67,7 +67,7 @@ class Hardware(NamedTuple):
 
 def choose_device(accelerator: str) -> torch.device:
     """Choose for work in the command's own process, and set torch up as for a run."""
-    set_numerics(torch.get_num_threads())
+    set_numerics(min(torch.get_num_threads(), usable_cores()))  # torch knows of no quotas
     return torch.device("cuda" if may_use_gpus(accelerator) else "cpu")
 
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import joblib
 from pydantic import BaseModel, ConfigDict
 
 from ablations.config.schema import Config
@@ -52,6 +53,11 @@ class Rank(NamedTuple):
     @property
     def world(self) -> int:
         return self.nodes * self.devices
+
+
+def usable_cores() -> int:
+    """Return the physical cores, or fewer under an affinity mask or a container's CPU quota."""
+    return joblib.cpu_count(only_physical_cores=True)
 
 
 def rough_size(config: Config) -> int:
