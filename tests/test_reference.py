@@ -18,7 +18,9 @@ MADE = ("*.csv", "*.md", "*.tex", "*.html", "plots*")
 
 
 def files(folder):
-    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+    """Reports hold their charting library, so they are not committed."""
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder) for path in paths if path.suffix != ".html"}
 
 
 @pytest.mark.slow

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 from ablations.errors import RunFailed, UserError
 
 if TYPE_CHECKING:
-    from ablations.api import load_config, load_model, load_results, sweep, table1, table3, train
+    from ablations.api import (
+        compare,
+        load_config,
+        load_model,
+        load_results,
+        sweep,
+        table,
+        table1,
+        table3,
+        train,
+    )
     from ablations.stats.frames import judge
     from ablations.training.datamodule import TranslationDataModule
     from ablations.training.module import TranslationModule
@@ -19,11 +29,13 @@ __all__ = [
     "TranslationDataModule",
     "TranslationModule",
     "UserError",
+    "compare",
     "judge",
     "load_config",
     "load_model",
     "load_results",
     "sweep",
+    "table",
     "table1",
     "table3",
     "train",

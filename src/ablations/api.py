@@ -3,6 +3,7 @@
 The reports and torch are imported where they are used, so that a run does not wait for them.
 """
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,14 +13,12 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from ablations.config.changes import apply_changes, read_changes, read_config
-from ablations.config.identity import variant_name
 from ablations.config.schema import Config
-from ablations.errors import UserError, suggest
+from ablations.errors import UserError
 from ablations.launch.options import Options
 from ablations.metrics import BLEU, Metric
 from ablations.reports.metric_choice import choose_metric, try_out
-from ablations.store.evaluations import SPLITS
-from ablations.store.records import Record, Study, without_test
+from ablations.store.records import Record, Study
 from ablations.sweeps import coordinator, requests
 from ablations.sweeps.algorithms import users_own
 from ablations.sweeps.files import SweepSource
@@ -38,6 +37,8 @@ if TYPE_CHECKING:
     from ablations.reports.outputs import Tables
     from ablations.sweeps.settling import Settling
     from ablations.training.module import TranslationModule
+
+log = logging.getLogger(__name__)
 
 
 def load_config(config: str | Path = "quick", overrides: Mapping[str, Any] | None = None) -> Config:
@@ -177,25 +178,58 @@ def table1(study: str | None = None) -> "pd.DataFrame":
     return frame(study)
 
 
-def load_results(study: str = "quick", *, split: str = "dev") -> "pd.DataFrame":
-    """Return a row for each finished run, with its id, variant, dotted settings and metrics.
+def table(
+    studies: str | Sequence[str] | Mapping[str, str],
+    sweep: str | Sequence[str] | None = None,
+    metrics: str | Sequence[str] = ("bleu",),
+    columns: str | Sequence[str] | None = None,
+    against: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    *,
+    split: str = "dev",
+    margin: float | None = None,
+    output: str | Path | None = None,
+) -> "pd.DataFrame":
+    """Return the numbers of `ablations table`, and write the table to `output` if it is given.
 
-    Test scores are there only with `split="test"`.
+    `studies` is a name, or a mapping from heading to name. `labels` maps variants to row names.
     """
-    import pandas as pd
+    from ablations.reports import own_table, selection
 
-    from ablations.reports.variants import read_records
+    write = own_table.writer_for(Path(output)) if output else None
+    chosen = selection.studies_named(studies, sweep)
+    made = own_table.own_table(chosen, sweep, metrics, columns, against, labels, split, margin)
+    if write:
+        write(made)
+    return made.frame
 
-    if split not in SPLITS:
-        raise UserError(f'unknown split "{split}"; {suggest(split, SPLITS)}')
-    found = Study.existing(study)[0]
-    base, (records, _) = found.base(), read_records(found)
-    return pd.DataFrame(
-        {"id": record.id, "variant": variant_name(base.config, record.config)}
-        | record.config.flat()
-        | (record.metrics if split == "test" else without_test(record.metrics))
-        for record in records
-    )
+
+def compare(
+    a: str,
+    b: str,
+    study: str | None = None,
+    *,
+    split: str = "dev",
+    metric: str = "bleu",
+    margin: float | None = None,
+) -> "pd.DataFrame":
+    """Test variant `b` against `a`, and return a row for each metric. Caveats are logged."""
+    from ablations.reports import comparison
+
+    chosen = choose_metric(metric, margin)
+    made = comparison.comparison(*comparison.find_pair(a, b, study, split, chosen), split, chosen)
+    for warning in made.warnings:
+        log.warning("%s", warning)
+    return made.frame
+
+
+def load_results(study: str = "quick", level: str = "run", *, split: str = "dev") -> "pd.DataFrame":
+    """Return a tidy frame with a row for each finished `run`, each `step` of its learning curve, or
+    each `sentence` that it translated. Test scores are there only with `split="test"`.
+    """
+    from ablations.reports.tidy import tidy
+
+    return tidy(Study.existing(study)[0], level, split)
 
 
 def build_options(
@@ -280,7 +314,10 @@ def run_everything(
     plan, left = replace(settling, plan=plan).run(
         lambda plan: run_sweep(plan, options, console, after_round), train_more
     )
-    return plan, [f"{variant} is left unclear: {why}." for variant, why in left.items()]
+    from ablations.reports.variants import gather
+
+    labels = {row.name: row.label for row in gather(plan.study) if row.sweep in plan.sweeps}
+    return plan, [f"{labels.get(row, row)} is left unclear: {why}." for row, why in left.items()]
 
 
 def conclude(

@@ -14,8 +14,10 @@ from ablations.complexity.measure import Sizes, counts_of, paths_of, timings_of
 from ablations.complexity.plots import plots
 from ablations.complexity.probes import LAYERS
 from ablations.complexity.tabulate import write_table1
+from ablations.reports import results
 from ablations.store import measurements
 from ablations.store.measurements import Cost, Machine, Measurements, Timing
+from ablations.store.records import Study
 
 PAPER = {
     "attention": ({"n": 2, "d": 1}, 0, "1"),
@@ -64,7 +66,9 @@ def folder(found, workdir):
 
 
 def tables_in(folder):
-    return tabulate.tables(measurements.load(folder), folder)
+    study = Study(folder.name)
+    scores = results.tabulate(study) if study.exists() else None
+    return tabulate.tables(measurements.load(folder), scores)
 
 
 def test_counted_orders_match_the_paper_and_the_efficient_layers_skip_the_work(folder):
@@ -113,6 +117,20 @@ def test_in_a_study_each_layer_type_has_its_bleu_beside_its_cost(found, workdir,
     measurements.save(plan.study.results, found)
     assert tabulate.frame("mine").set_index("layer").bleu.dropna().to_dict() == pytest.approx(bleu)
     assert "synthetic" in tables_in(plan.study.results)["table1"].notes[-1]
+
+
+def test_a_report_sets_its_own_bleu_beside_measurements_that_belong_to_no_study(folder):
+    plan = planned("window", "layer_types", study="mine", seeds=1)
+    plan.save()
+    bleu = {job.variant: add_record(plan, job).metrics["dev_bleu"] for job in plan.jobs}
+    for job in plan.jobs[-2:]:
+        add_record(plan, job, provenance={"hardware": "abacus", "precision": "bf16"})
+    table, *_ = tabulate.report_section(results.tabulate(plan.study), redraw=False).tables
+    scores = table.frame.set_index("layer").bleu
+    assert scores.notna().all()
+    assert scores["restricted"] == pytest.approx(bleu["window=17"])  # the nearest to r = 65
+    assert "Restricted attention is its row window=17." in table.notes[-1]
+    assert table.warnings[1:] == ["BLEU of longformer and sparse: mixed precision."]
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ from scipy.stats import spearmanr
 from studies import add_lifelike, planned
 
 from ablations.reports.findings import findings
+from ablations.reports.outputs import write_tables
 from ablations.reports.results import tabulate
 from ablations.store.records import Study
 
@@ -73,6 +75,20 @@ def test_a_row_that_changes_more_is_no_evidence():
     assert set(found("both.yaml", "big", bleu={"heads=1 norm=post": -3}).finding) == {"not run"}
 
 
+def test_a_study_without_the_papers_rows_says_nothing_of_the_paper():
+    Path("own.yaml").write_text("method: grid\nparameters: {model.positions: {value: rotary}}")
+    assert set(found("own.yaml", bleu={"positions=rotary": -3}).finding) == {"not run"}
+    study = Study("s")
+    assert write_tables(study).results.frame[["paper_bleu", "paper_ppl"]].isna().all(axis=None)
+    texts = [path.read_text() for path in study.results.glob("*.*") if path.suffix != ".csv"]
+    assert not any(re.search("paper|conclusion", text, re.IGNORECASE) for text in texts)
+
+    found("dropout")
+    shown = write_tables(study).findings
+    assert [row[1] for row in shown.rows] == ["Dropout helps"]
+    assert "Dropout helps" in (study.results / "findings.tex").read_text()
+
+
 def test_a_planned_row_is_not_run_until_it_has_diverged():
     plan = planned("dropout")
     plan.save()
@@ -98,9 +114,10 @@ def test_a_row_that_diverged_is_not_outvoted_by_the_others():
 def test_the_rank_correlation_is_spearmans_over_each_variant_once():
     Path("again.yaml").write_text("method: grid\nparameters: {model.heads: {value: 1}}")
     bleu = {"heads=1": -1, "heads=4": 2, "heads=16": 1, "heads=32": -2, "d_k=4": 3}
-    table = found("heads", "d_k", "again.yaml", bleu=bleu, seeds=1)
+    assert found("heads", "d_k", "again.yaml", bleu=bleu, seeds=1).rank_correlation.isna().all()
+    table = found("dropout", "d_ff", seeds=1)  # ten rows are the fewest that get one
     rows = tabulate(Study("s")).frame[1:].drop_duplicates("variant")
-    assert table.rank_rows[1] == len(rows) == 6
+    assert table.rank_rows[1] == len(rows) == 10
     assert table.rank_correlation[1] == pytest.approx(
         spearmanr(rows.delta_bleu, rows.paper_bleu).statistic
     )

@@ -143,7 +143,8 @@ def test_every_file_is_the_same_each_time_and_names_stay_text(capsys):
     page = files["report.html"].decode()
     assert "<img src=x" not in page
     assert "_a&amp;b%&lt;img src=x" in page
-    assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
+    links = re.findall('(?:src|href)="(.*?)"', page.partition("</main>")[0])
+    assert all(link.startswith(("data:", "#")) for link in links)
     assert max(map(len, capsys.readouterr().out.splitlines())) <= 100
 
 
@@ -230,4 +231,4 @@ def test_table_1_is_rebuilt_without_a_study_and_goes_into_each_report(capsys):
     rebuild(["toy"], "dev")
     page = outputs.report_path(plan.study).read_text()
     assert "O(n²·d)" in page
-    assert page.count("<img") == len(list(path.parent.glob("plots/*.png"))) > 0
+    assert page.count("<figure>") == len(list(path.parent.glob("plots/*.png"))) > 0

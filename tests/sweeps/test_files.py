@@ -192,7 +192,7 @@ def test_keys_that_matter_only_to_wandb_pass(caplog):
     [
         ("bayesian", "seed: {value: 1}", "", ':1: unknown method "bayesian"; did you mean "bayes"'),
         ("bayes", "seed: {value: 1}", "", ":1: this sweep needs `metric: "),
-        ("bayes", "seed: {value: 1}", "metric: {name: bleu}", ":4: the metric's name cannot be \""),
+        ("bayes", "seed: {value: 1}", "metric: {name: blue}", ":4: the metric's name cannot be \""),
         ("bayes", "seed: {value: 1}", "metric: {name: dev/bleu}", ":4: W&B's default is to min"),
         ("bayes", "seed: {value: 1}", METRIC.replace("ize", "ise"), ":4: the metric's goal cannot"),
         ("random", "seed: {value: 1}", "run_cap: 0", ':4: "run_cap" needs a whole number'),

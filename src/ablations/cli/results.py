@@ -41,16 +41,15 @@ def tables(
     from ablations.store.records import RESULTS, Study
 
     chosen = choose_metric(metric, margin)
-    names = list(dict.fromkeys(study or ()))
-    measured = [f for f in folders() if split == "dev" and (f.name in names or not names)]
+    measured = [f for f in folders() if split == "dev" and f.name in (study or [f.name])]
     without_study = [folder for folder in measured if not Study(folder.name).exists()]
-    rest = [name for name in names if RESULTS / name not in without_study]
-    has_studies = rest if names else any(RESULTS.glob("*/study.json")) or not without_study
-    studies, left_out = [], {}
-    for name in (rest or [None]) if has_studies else ():
-        studies += studies_scored_on(Study.existing(name), split)
+    named = [name for name in dict.fromkeys(study or ()) if RESULTS / name not in without_study]
+    studies = [each for name in named for each in studies_scored_on(Study.existing(name), split)]
+    if not study and (any(RESULTS.glob("*/study.json")) or not without_study):
+        studies = studies_scored_on(Study.existing(), split)
     for folder in without_study:
         output.show_table1(folder, most=1)
+    left_out = {}
     for each in studies:
         try:
             output.show_all(each, split, chosen)

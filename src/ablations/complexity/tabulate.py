@@ -146,7 +146,7 @@ def _scores(found: Measurements, results: Results) -> dict[str, Row]:
         zip(results.variants, results.rows(BLEU), strict=True), key=distance
     ):
         model = variant.config.model
-        layer, changed = model.encoder_layer, variant.changes.keys()
+        layer, changed = model.encoder_layer, set(variant.changes)
         if layer == "attention" and model.window_of("encoder"):
             layer, changed = "restricted", changed - {"model.window", "model.window_in"}
         if row["score"] is not None and layer in STATED and changed <= {"model.encoder_layer"}:

@@ -220,9 +220,8 @@ def _dots(name: str, xs: Sequence[float], ys: Sequence[float], colour: str) -> F
 
 
 def _line(name: str, xs: Any, ys: Any, colour: str) -> Figure:
-    trace = _dots(name, xs, ys, colour) | {"mode": "lines+markers", "hoverinfo": "x+y+name"}
-    trace["marker"]["size"] = 5
-    return trace | {"line": {"color": colour, "width": 1.5}}
+    style = {"line": {"color": colour, "width": 1.5}, "marker": {"color": colour, "size": 5}}
+    return _dots(name, xs, ys, colour) | style | {"mode": "lines+markers", "hoverinfo": "x+y+name"}
 
 
 def _figure(traces: list[Figure], title: str, x: str, y: str) -> Figure:

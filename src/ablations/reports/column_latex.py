@@ -16,7 +16,7 @@ _COLUMN, _PAGE = 219, 455  # in the ACL's style, which has the narrowest of the 
 _GAP, _MARK, _NAMES = 6, 9, 48  # names wrap, but not to less than this
 _SMALL = 0.88  # the width of a deviation or an interval, against the text's
 _CHARACTERS = dict.fromkeys(" .,:;[]il|'", 2.5) | dict.fromkeys("+-±=%Δ", 6.7)
-_CHARACTERS |= dict.fromkeys("mwMW", 7.8)
+_CHARACTERS |= dict.fromkeys("mwMW", 8.8)
 _NUMBER_AND_DETAIL = re.compile(r"(\S+) (± \S+|\[\S+, \S+\])")
 
 log = logging.getLogger(__name__)
@@ -57,14 +57,14 @@ def to_column_latex(table: Table) -> str:
             break
     else:
         log.warning("the table is wider than a page; choose fewer columns, metrics or studies")
-    wraps = widest > left
-    align = f"p{{{max(left, _NAMES):.0f}pt}}" if wraps else "l"
+    wraps, left = widest > left, max(left, _NAMES)
+    align = f"p{{{left:.0f}pt}}" if wraps else "l"
     align += "".join(column.align for column in columns)
     header = _line(map(escape_latex, [table.header[0], *(each.heading for each in columns)]))
     lines = [r"\toprule", *_spans(["", *(each.span for each in columns)]), header, r"\midrule"]
     for row, name in enumerate(names):
         lines += [r"\addlinespace"] * (row in table.group_starts())
-        first = rf"\raggedright {_breakable(name)}" if wraps else escape_latex(name)
+        first = rf"\raggedright {_breakable(name, left)}" if wraps else escape_latex(name)
         first = "{}" * first.startswith("(") + first  # or a rule above would take it for its own
         cells = (column.cells[row].lines(is_stacked=is_stacked) for column in columns)
         lines += map(_line, zip([first, ""], *cells, strict=False))
@@ -123,11 +123,15 @@ def _spans(spans: Sequence[str]) -> list[str]:
     return [_line(cells), rules] if any(spans) else []
 
 
-def _breakable(name: str) -> str:
-    """Let a name wrap after each `=` and `_`, and anywhere in a word that is longer than a line."""
-    pieces = re.findall(r"[^\s=_]{1,10}[=_]?|[=_]|\s+", name)
-    text = r"\allowbreak{}".join(escape_latex(piece) or " " for piece in pieces)
-    return text.replace(r"\allowbreak{} \allowbreak{}", " ")
+def _breakable(name: str, room: float) -> str:
+    """Let a name wrap after each `=` and `_`, and anywhere in a piece that is wider than a line."""
+
+    def word(text: str) -> str:
+        pieces = re.findall(r"[^=_]+[=_]?|[=_]", text)
+        pieces = [part for each in pieces for part in (each if _width(each) > room else [each])]
+        return r"\allowbreak{}".join(map(escape_latex, pieces))
+
+    return " ".join(map(word, name.split()))
 
 
 def _width_of(columns: Sequence[_Column], *, is_stacked: bool) -> float:

@@ -36,8 +36,9 @@ def find_pair(
         if not variant.runs:
             way = "repeat the sweep with data.test=true" if split == "test" else "evaluate it first"
             raise UserError(f'{variant.name} has no scores on "{split}"; {way}')
-        name = f"{found.study.name}:{variant.name}" if spans_studies else variant.name
-        return found._replace(variant=replace(variant, name=name))
+        prefix = f"{found.study.name}:" * spans_studies
+        named = replace(variant, name=prefix + variant.name, own_label=prefix + variant.label)
+        return found._replace(variant=named)
 
     first, second = map(scored, pair)
     test_sets = {side.variant.runs[0].config.data.test for side in (first, second)}
@@ -93,7 +94,7 @@ def comparison(first: Found, second: Found, split: str, chosen: Metric = BLEU) -
         "the pair was picked from many for its scores."
     )
     return Table(
-        f"A: {a.name} (n = {len(a.runs)}) and B: {b.name} (n = {len(b.runs)}), "
+        f"A: {a.label} (n = {len(a.runs)}) and B: {b.label} (n = {len(b.runs)}), "
         f"on {describe_set(first.study.base(), split)}",
         frame[["metric", "a", "b", "delta", "low", "high", "p", "verdict", "to_settle", "remark"]],
         pd.DataFrame(cells),

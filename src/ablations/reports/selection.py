@@ -188,13 +188,10 @@ def _splits(text: str) -> list[tuple[str, str]]:
 
 
 def _rows(results: Results, metric: Metric, keys: Mapping[int, RowKey]) -> dict[RowKey, Row]:
-    every, rows = results.rows(metric), {}
+    every = results.rows(metric)
+    rows: dict[RowKey, Row] = {}
     for row, key in keys.items():
         variant = results.variants[row]
-        own = (
-            variant.config.flat()
-            | key._asdict()
-            | {"looks": variant.looks, "design": variant.design}
-        )
-        rows.setdefault(key, every[row] | own)
+        own = {"looks": variant.looks, "design": variant.design, **key._asdict()}
+        rows.setdefault(key, every[row] | variant.config.flat() | own)
     return rows
