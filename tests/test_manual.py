@@ -28,8 +28,8 @@ LINES = {
 
 
 def write_the_idea():
-    """Save the files that the page on plug-ins has its reader write, whose names head them."""
-    page = (ROOT / "docs/plugins.md").read_text("utf-8")
+    """Save the files that the tutorial has its reader write, whose names head them."""
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
     for text, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
         Path(name).write_text(text, "utf-8")
 
@@ -73,11 +73,16 @@ def test_the_example_of_a_stock_trainer_runs(workdir):
 
 
 @pytest.mark.slow
-def test_the_idea_in_the_manual_gets_a_verdict(workdir, no_wandb):
+def test_the_tutorial_leads_from_an_idea_to_a_table(workdir, no_wandb):
     write_the_idea()
     write_tiny()
-    run("sweep", "idea.yaml", "--config=tiny")
-    assert pd.read_csv("results/tiny/table3.csv").verdict[1:].notna().tolist() == [True, True]
+    Path("configs/tiny.yaml").rename("configs/quick.yaml")  # in place of the shipped one
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    for line in re.findall(r"```sh\nablations (.*?)\n```", page):
+        run(*shlex.split(line))
+    assert pd.read_csv("results/quick/table3.csv").verdict[1:].notna().tolist() == [True, True]
+    assert Path("idea.tex").read_text().count(r"\verdict{") == 2
+    assert "+ ReLU squared" in Path("idea.tex").read_text()
 
 
 @pytest.mark.slow
