@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
     from ablations.reports.outputs import Tables
+    from ablations.reports.writers import Table
     from ablations.sweeps.settling import Settling
     from ablations.training.module import TranslationModule
 
@@ -201,7 +202,7 @@ def table(
     made = own_table.own_table(chosen, sweep, metrics, columns, against, labels, split, margin)
     if write:
         write(made)
-    return made.frame
+    return _numbers_of(made)
 
 
 def compare(
@@ -213,14 +214,12 @@ def compare(
     metric: str = "bleu",
     margin: float | None = None,
 ) -> "pd.DataFrame":
-    """Test variant `b` against `a`, and return a row for each metric. Caveats are logged."""
+    """Test variant `b` against `a`, and return a row for each metric."""
     from ablations.reports import comparison
 
     chosen = choose_metric(metric, margin)
     made = comparison.comparison(*comparison.find_pair(a, b, study, split, chosen), split, chosen)
-    for warning in made.warnings:
-        log.warning("%s", warning)
-    return made.frame
+    return _numbers_of(made)
 
 
 def load_results(study: str = "quick", level: str = "run", *, split: str = "dev") -> "pd.DataFrame":
@@ -230,6 +229,13 @@ def load_results(study: str = "quick", level: str = "run", *, split: str = "dev"
     from ablations.reports.tidy import tidy
 
     return tidy(Study.existing(study)[0], level, split)
+
+
+def _numbers_of(made: "Table") -> "pd.DataFrame":
+    """A DataFrame has no footnotes, so log what its reader must not miss."""
+    for warning in made.warnings:
+        log.warning("%s", warning)
+    return made.frame
 
 
 def build_options(

@@ -235,6 +235,22 @@ METRICS = {metric.name: metric for metric in (BLEU, PERPLEXITY, CHRF)}
 SHIPPED = METRICS | {TER.name: TER}
 
 
+def signature_for(metric: Metric, of_bleu: str) -> str | None:
+    """Return sacreBLEU's signature for a metric, from the one that a run has for its BLEU."""
+    import sacrebleu
+
+    if metric.name not in (CHRF.name, TER.name):
+        return of_bleu if metric.name == BLEU.name else None
+    scorer = sacrebleu.CHRF() if metric.name == CHRF.name else sacrebleu.TER()
+    scorer.num_refs = 1
+    own, runs = (
+        dict(part.partition(":")[::2] for part in str(signature).split("|"))
+        for signature in (scorer.get_signature(), of_bleu)
+    )
+    own |= {key: runs[key] for key in ("nrefs", "version") if key in runs}
+    return "|".join(f"{key}:{value}" for key, value in own.items())
+
+
 def plain_name(name: str) -> str:
     """Return `ppl` for each of its spellings: a log's `dev/ppl`, a record's `dev_ppl`, `PPL`."""
     name = name.lower().removeprefix("dev/").removeprefix("dev_")

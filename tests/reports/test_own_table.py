@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import sacrebleu
 from studies import add_lifelike, full_study, planned
 from typer.testing import CliRunner
 
 from ablations import UserError, compare, load_results, table, table3
 from ablations.cli.app import app
+from ablations.metrics import signature_for
 from ablations.reports.metric_choice import choose_metric
+from ablations.store.records import GridRow
 
 HOSTILE = r"=a_b & 5% <i>|\x $y^2$"
 LADDER = """
@@ -44,8 +47,8 @@ def command(*arguments):
 
 def test_the_rows_of_a_sweep_have_the_numbers_of_table_3():
     ours, theirs = table("de", "heads"), table3("de").iloc[:5]
-    assert list(ours) == ["label", "against", "variant", "params", *JUDGED]
-    pd.testing.assert_frame_equal(ours, theirs[list(ours)], check_dtype=False)
+    assert list(ours) == ["label", "against", "variant", "seeds", "params", *JUDGED, "note"]
+    pd.testing.assert_frame_equal(ours.iloc[:, :-1], theirs[list(ours)[:-1]], check_dtype=False)
     pd.testing.assert_frame_equal(ours, table("de", "heads", against="base"))
     assert len(table("de")) == len(table3("de")) == 8
 
@@ -76,7 +79,10 @@ def test_a_ladder_says_what_each_difference_is_from():
     printed = " ".join(command("--study=de", "--sweep=steps").split())
     assert "from the row above" in printed
     assert "+ gelu" in printed
-    assert "+ gelu vs norm" in command("--study=de")
+    mixed = " ".join(command("--study=de").split())
+    assert "from base, or from the row above for a row with +" in mixed
+    assert "+ norm vs base" not in mixed
+    assert "adds its change to those above it" in mixed
     rows = table("de", "steps", against="base")
     assert rows.delta_bleu[3] == pytest.approx(rows.bleu[3] - rows.bleu[0])
 
@@ -84,7 +90,7 @@ def test_a_ladder_says_what_each_difference_is_from():
 def test_columns_and_labels_are_the_users():
     labels = {"base": "Ours", "model.heads=1": "One"}
     rows = table("de", "heads", columns=["heads", "dev_ppl", "seeds"], labels=labels, against="One")
-    assert list(rows)[3:] == ["model.heads", "ppl", "ppl_sd", "seeds"]
+    assert list(rows)[3:] == ["seeds", "model.heads", "ppl", "ppl_sd", "note"]
     assert rows.iloc[:2][["label", "model.heads"]].to_numpy().tolist() == [["Ours", 8], ["One", 1]]
     printed = command("--study=de", "--sweep=heads", "--label=heads=4=h=4", "--label=heads=1=h=4")
     assert all(f"h=4 (heads={heads})" in printed for heads in (1, 4))
@@ -98,6 +104,36 @@ def test_the_caption_states_the_method_and_labels_stay_text(tmp_path):
     for words in ("3 seeds", "t-test", "Dunnett", "made|up", "synthetic", "±0.5 BLEU"):
         assert words in (tmp_path / "t.html").read_text()
     assert "paper" not in (tmp_path / "t.md").read_text()
+
+
+def test_each_metric_has_the_signature_that_sacrebleu_gives_it():
+    scorers = {"bleu": sacrebleu.BLEU(), "chrf": sacrebleu.CHRF(), "ter": sacrebleu.TER()}
+    for scorer in scorers.values():
+        scorer.corpus_score(["a b"], [["a b"], ["a c"]])
+    of_bleu = str(scorers["bleu"].get_signature())
+    for name, scorer in scorers.items():
+        assert signature_for(choose_metric(name), of_bleu) == str(scorer.get_signature())
+
+
+def test_tuned_rows_stand_under_their_tuned_base_and_caveats_are_kept(workdir, caplog):
+    plan = planned("heads", study="tuned", seeds=2)
+    plan.save()
+    for job in plan.jobs[1:]:
+        add_lifelike(plan, job, 30, sentences=20)
+    plan.jobs[0].fail("diverged", "nan", 1)
+    (grid,) = plan.study.grids()
+    rows = [GridRow(changes={"model.heads": 4}, label="tuned base", is_tuned_base=True)]
+    rows.append(GridRow(changes={"model.heads": 1}, label="one", against=0))
+    tuned = {"rows": rows, "variants": [row.changes for row in rows], "tuned": ["model.heads"]}
+    plan.study.save_grid(grid.model_copy(update=tuned))
+    ours = table("tuned", "heads", output="t.md")
+    assert ours.variant.tolist() == ["heads=4", "heads=1"]
+    assert (ours.label[0], pd.isna(ours.delta_bleu[0])) == ("base", True)
+    assert ours.delta_bleu[1] == pytest.approx(ours.bleu.diff()[1])
+    caption = Path("t.md").read_text()
+    assert all(words in caption for words in ("Every row has its own best heads", "under 3 seeds"))
+    assert table("tuned", labels={"base": "Ours"}).note[0] == "1 diverged"
+    assert "Ours: 1 diverged" in caplog.text
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is absent")
@@ -121,6 +157,9 @@ def test_the_latex_fits_a_column_or_the_page_with_booktabs_alone(tmp_path):
     [
         ({"sweep": "head"}, 'no sweep "head" with rows in "de"; did you mean "heads"'),
         ({"columns": "scores"}, 'unknown column "scores"; did you mean "score"'),
+        ({"columns": "seed"}, 'unknown column "seed"'),
+        ({"against": "a=fr:base"}, "no row of the table"),
+        ({"against": "heads=1 seed=2"}, "no row of the table"),
         ({"against": "heads=2"}, 'no finished run of "heads=2"'),
         ({"labels": {"gleu": "x"}}, 'no finished run of "gleu"'),
         ({"labels": {"base": " "}}, '"base" has no name'),

@@ -44,7 +44,7 @@ def test_the_summary_puts_every_row_where_its_verdict_says():
     assert answer["What did not"] == "1 row is the same, within ±0.5 BLEU: flat."
     for words in (
         f"settle noisy ({frame.seeds_needed['noisy']} seeds)",
-        "at least 3 seeds, and as many of base: two.",
+        "3 finished seeds on both sides: two.",
         "training that does not diverge: lost.",
         "no scores yet: later.",
     ):
@@ -60,9 +60,20 @@ def test_a_model_counts_once_however_often_it_is_listed_or_decoded():
     windows = [f"window={r}" for r in (3, 5, 9, 17)]
     names = results.frame.variant
     assert names[results.main_rows].tolist() == ["base", *windows, "beam=7"]
-    assert names[results.redecoded].tolist() == [f"{name} beam=7" for name in windows]
+    assert names[[*results.redecoded]].tolist() == [f"{name} beam=7" for name in windows]
     alone = tabulate(full_study(beam, study="alone", sentences=20, seeds=1).study)
     assert not alone.redecoded
+
+
+def test_the_summary_says_where_other_decoding_changes_a_verdict():
+    grid = {"model.window": {"value": 3}, "decode.beam": {"value": 7}}
+    plan = planned("window", {"name": "beam", "method": "grid", "parameters": grid})
+    plan.save()
+    for job in plan.jobs:
+        add_lifelike(plan, job, 25 if job.variant == "window=3" else 30, sentences=60)
+    answer = said(tabulate(plan.study))
+    assert "worse than base: window=3 (-" in answer["What mattered"]
+    assert "changes verdicts: window=3 beam=7 (" in answer["Caution"]
 
 
 def test_a_part_of_the_dev_set_is_judged_on_its_own_sentences():

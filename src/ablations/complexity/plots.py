@@ -28,8 +28,9 @@ def plots(found: Measurements) -> list[Plot]:
         ),
         Plot(
             "table1-cost",
-            f"Time and memory of the mixing on {found.machine.name}: medians, with the range of "
-            "the repeats. A line that ends early does not fit in memory beyond its end.",
+            f"Time and memory of the mixing on {found.machine.name}: medians of the repeats, "
+            "and in a band, where there is one, their range. A line that ends early does "
+            "not fit in memory beyond its end.",
             (9.5, 6.2),
             partial(_costs, found),
         ),

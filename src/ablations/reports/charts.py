@@ -5,8 +5,8 @@ and Plotly's classes take a tenth of a second to check one. The tests have them 
 """
 
 import html
-from collections.abc import Sequence
-from itertools import cycle, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -79,7 +79,15 @@ def differences(results: Results) -> Figure | None:
         if above_["group"] != below_["group"]
     ]
     if margin := margin_of(metric, results.variants[0]):
-        band = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "x0": -margin, "x1": margin}
+        named = {"name": "margin", "showlegend": True}
+        band = named | {
+            "type": "rect",
+            "yref": "paper",
+            "y0": 0,
+            "y1": 1,
+            "x0": -margin,
+            "x1": margin,
+        }
         layout["shapes"].append(
             band | {"fillcolor": COLOURS[0], "opacity": 0.08, "line": {"width": 0}}
         )
@@ -112,7 +120,7 @@ def curves(results: Results) -> list[Charts]:
     figures, rows = [], results.rows()
     for sweep, indices in plots.curve_panels(results).items():
         traces = []
-        for index, colour in zip([0, *indices], [INK, *COLOURS], strict=False):
+        for index, colour in zip([0, *indices], _colours(), strict=False):
             steps, seeds = results.variants[index].curves()
             if steps:
                 traces.append(
@@ -175,7 +183,7 @@ def _factor(results: Results, factor: plots.Factor, lines: plots.Curves) -> Figu
 
 def _cost(results: Results) -> list[Figure]:
     groups, traces = plots.cost_groups(results), []
-    for (group, rows), colour in zip(groups.items(), cycle([INK, *COLOURS])):
+    for (group, rows), colour in zip(groups.items(), _colours(), strict=False):
         costs, scores = ([row[name] for row in rows] for name in ("device_seconds", "score"))
         trace = _dots(group, costs, scores, colour)
         trace["marker"]["symbol"] = ["circle-open" if row["mixed"] else "circle" for row in rows]
@@ -193,13 +201,18 @@ def _lengths(results: Results) -> list[Figure]:
     if not (windows := plots.window_rows(results)):
         return []
     bins, traces = plots.length_bins(results.variants[0].sentences["source_words"][0]), []
-    for index, colour in zip([0, *windows], [INK, *COLOURS], strict=False):
+    for index, colour in zip([0, *windows], _colours(), strict=False):
         variant = results.variants[index]
         scores = plots.scores_by_length(variant, results.metric, bins).mean(axis=0)
         traces.append(_line(variant.label, list(bins), scores, colour))
     figure = _figure(traces, "", "source words", results.metric.label)
     figure["layout"]["xaxis"] |= {"type": "category"}
     return [figure]
+
+
+def _colours() -> Iterator[str]:
+    """Base is black. Colours may repeat, since a line says its name on hover."""
+    return chain([INK], cycle(COLOURS))
 
 
 def _describe(row: Row) -> str:

@@ -5,14 +5,16 @@ estimated here. Widths are in points, and are those of Computer Modern, which is
 """
 
 import logging
+import math
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby, product
+from itertools import groupby
 from typing import NamedTuple
 
 from ablations.reports.writers import Table, escape_latex
 
 _COLUMN, _PAGE = 219, 455  # in the ACL's style, which has the narrowest of the common ones
+_HEIGHT, _LINE, _CAPTION = 520, 11, 80  # the last is the area of a character
 _GAP, _MARK, _NAMES = 6, 9, 48  # names wrap, but not to less than this
 _SMALL = 0.88  # the width of a deviation or an interval, against the text's
 _CHARACTERS = dict.fromkeys(" .,:;[]il|'", 2.5) | dict.fromkeys("+-±=%Δ", 6.7)
@@ -51,13 +53,9 @@ class _Column(NamedTuple):
 def to_column_latex(table: Table) -> str:
     """Return the narrowest float that has room, with the title and the warnings as its caption."""
     names, columns = table.cells.iloc[:, 0].tolist(), _columns(table)
-    widest = max(map(_width, [table.header[0], *names]))
-    for room, is_stacked in product((_COLUMN, _PAGE), (False, True)):
-        if (left := room - _width_of(columns, is_stacked=is_stacked)) >= min(_NAMES, widest):
-            break
-    else:
-        log.warning("the table is wider than a page; choose fewer columns, metrics or studies")
-    wraps, left = widest > left, max(left, _NAMES)
+    caption = " ".join([table.title, *table.warnings])
+    room, is_stacked, left = _layout([table.header[0], *names], columns, caption)
+    wraps = max(map(_width, names)) > left
     align = f"p{{{left:.0f}pt}}" if wraps else "l"
     align += "".join(column.align for column in columns)
     header = _line(map(escape_latex, [table.header[0], *(each.heading for each in columns)]))
@@ -69,8 +67,7 @@ def to_column_latex(table: Table) -> str:
         cells = (column.cells[row].lines(is_stacked=is_stacked) for column in columns)
         lines += map(_line, zip([first, ""], *cells, strict=False))
     environment = "table" if room == _COLUMN else "table*"
-    caption = escape_latex(" ".join([table.title, *table.warnings]))
-    caption = caption.replace(r"\textbar{}", r"$|$\allowbreak{}")  # a signature has no spaces
+    caption = escape_latex(caption).replace(r"\textbar{}", r"$|$\allowbreak{}")  # in a signature
     lines = [
         r"% Needs \usepackage{booktabs}.",
         rf"\begin{{{environment}}}[t]",
@@ -86,6 +83,23 @@ def to_column_latex(table: Table) -> str:
         rf"\end{{{environment}}}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _layout(names: list[str], columns: list[_Column], caption: str) -> tuple[int, bool, float]:
+    """Return the float's width, whether details go below their numbers, and the names' width."""
+    widths = list(map(_width, names))
+    for room in (_COLUMN, _PAGE):
+        heights = {}
+        for is_stacked in (False, True):
+            left = room - _width_of(columns, is_stacked=is_stacked)
+            if left >= min(_NAMES, max(widths)):
+                lines = sum(math.ceil(width / left) + is_stacked for width in widths)
+                heights[room, is_stacked, left] = _LINE * lines + _CAPTION * len(caption) / room
+        if heights and min(heights.values()) <= _HEIGHT:
+            break
+    else:
+        log.warning("the table is larger than a page; choose fewer rows, columns or metrics")
+    return min(heights, key=heights.__getitem__, default=(_PAGE, True, _NAMES))
 
 
 def _columns(table: Table) -> list[_Column]:

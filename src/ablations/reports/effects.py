@@ -22,13 +22,13 @@ class Effect(NamedTuple):
     """It is this sum of the scores of Table 3's rows."""
 
 
-def effects(results: Results) -> dict[str, Table]:
+def effects(results: Results, *, of_grids: bool = True) -> dict[str, Table]:
     """Return a table for each sweep that has effects to show, by the sweep's name."""
     tables = {}
     for sweep, rows in results.sweeps().items():
         if results.variants[rows[0]].design == "factorial":
             found = list(_of_a_factorial(results, rows))
-        elif sweep and (grid := crossing(results, rows)):
+        elif of_grids and sweep and (grid := crossing(results, rows)):
             found = list(_of_a_grid(results, grid))
         else:
             continue

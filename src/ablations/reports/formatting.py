@@ -38,11 +38,15 @@ def group(row: Row) -> str:
     return "layer types" if row["sweep"] == "layer_types" else row["group"]
 
 
+def label(row: Row) -> str:
+    return "big" if row["sweep"] == "big" and row["paper_bleu"] else row["label"]
+
+
 def name(row: Row) -> str:
-    """Name a row, with the row that it is judged against unless that is a base."""
-    label = "big" if row["sweep"] == "big" and row["paper_bleu"] else row["label"]
-    is_plain = row["against"] in (None, "base", "tuned base")
-    return label if is_plain else f"{label} vs {row['against']}"
+    """Name a row, with the row that it is judged against unless that is base."""
+    if row["against"] in (None, "base"):
+        return label(row)
+    return f"{label(row)} {'added to' if row['design'] == 'ladder' else 'vs'} {row['against']}"
 
 
 def mark(row: Row) -> str:

@@ -11,7 +11,7 @@ import pandas as pd
 from ablations.config.identity import short_key
 from ablations.config.schema import DEFAULTS
 from ablations.errors import UserError, suggest
-from ablations.metrics import BLEU, PERPLEXITY, SHIPPED, Metric, plain_name
+from ablations.metrics import BLEU, PERPLEXITY, SHIPPED, Metric, plain_name, signature_for
 from ablations.reports import formatting
 from ablations.reports.column_latex import to_column_latex
 from ablations.reports.formatting import MARK, VERDICT_MARKS, Row, fill, listed
@@ -21,6 +21,7 @@ from ablations.reports.selection import Labels, Names, RowKey, Side, as_list, se
 from ablations.reports.variants import mixed_provenance
 from ablations.reports.writers import Table, render, to_csv, to_markdown
 from ablations.stats.intervals import ALPHA
+from ablations.stats.verdicts import MIN_SEEDS
 from ablations.store.files import write_text
 from ablations.store.records import Study
 
@@ -91,14 +92,15 @@ def own_table(
     sides = select(studies, as_list(sweeps), shown or metrics, against, labels or {}, split)
     keys = list(dict.fromkeys(key for side in sides for key in side.shown))
     rows = [next(side.shown[key] for side in sides if key in side.shown) for key in keys]
-    reference, names = _names(keys, rows)
+    references, names = _names(keys, rows)
     has_costs = not _COSTS.isdisjoint(columns)
     notes = list(_notes_on_rows(sides, names, has_costs=has_costs))
     marked = [names[key] + MARK * (names[key] in dict(notes)) for key in keys]
     spans, header, texts = zip(("", "variant", marked), *_cells(sides, layout, keys), strict=True)
     caption = _scores_caption(sides, shown)
-    if tested := [each for each in columns if each in _OF_A_METRIC and each != "score"]:
-        caption += _tests_caption(sides, metrics, reference, with_marks="verdict" not in tested)
+    tested = [each for each in columns if each in _OF_A_METRIC and each != "score"]
+    if tested and references:
+        caption += _tests_caption(sides, metrics, references, with_marks="verdict" not in tested)
     return Table(
         " ".join([*caption, *_signature(sides, shown)]),
         _frame(sides, layout, keys),
@@ -125,16 +127,17 @@ def _layout(
 ) -> Iterator[_Column]:
     """Yield a study's columns. Each metric's stand together, where the first of them is named."""
     swept = {key for study in studies for g in study.grids() for row in g.variants for key in row}
-    keys = {spelling: key for key in (*swept, *DEFAULTS) for spelling in (short_key(key), key)}
+    settings = [key for key in (*swept, *DEFAULTS) if key != "seed"]
+    known = SHIPPED | {metric.name: metric for metric in metrics}
+    keys = {spelling: key for key in settings for spelling in (short_key(key), key)}
     of_a_metric = [name for name in columns if name in _OF_A_METRIC]
     for name in columns:
         if name in _OF_A_MODEL:
             yield _OF_A_MODEL[name]
         elif name in of_a_metric[:1]:
-            yield from (column for metric in metrics for column in _of(metric, of_a_metric))
-        elif plain_name(name) in SHIPPED:
-            chosen = {metric.name: metric for metric in metrics}
-            yield from _of((SHIPPED | chosen)[plain_name(name)], ["score"])
+            yield from (column for each in metrics for column in _of(each, of_a_metric))
+        elif metric := known.get(name) or known.get(plain_name(name)):
+            yield from _of(metric, ["score"])
         elif name in keys:
             yield _setting(keys[name])
         elif name not in of_a_metric:
@@ -167,7 +170,11 @@ def _frame(sides: Sequence[Side], layout: Sequence[_Column], keys: list[RowKey])
     }
     for side in sides:
         prefix = f"{side.heading} " * (len(sides) > 1)
-        for column in (_Column("", ("variant",), str), *layout):
+        for column in (
+            _Column("", ("variant", "seeds"), str),
+            *layout,
+            _Column("", ("note",), str),
+        ):
             names = columns_of(column.metric) if column.metric else {}
             rows = _rows_for(side, column, keys)
             for name in column.numbers:
@@ -194,16 +201,21 @@ def _cells(
         yield from ((span, c.heading, texts(side, c)) for c in layout if c not in shared)
 
 
-def _names(keys: Sequence[RowKey], rows: Sequence[Row]) -> tuple[str, dict[RowKey, str]]:
-    """Return what most differences are from, and the rows' names, which mention any other."""
-    pairs = zip(keys, rows, strict=True)  # a rung of a ladder adds its change to those above
-    names = {key: "+ " * (row["design"] == "ladder") + key.label for key, row in pairs}
-    if keys[2:] and all(key.against == above.label for above, key in pairwise(keys)):
-        return "the row above", names
-    references = Counter(key.against for key in keys if key.against)
-    usual = max(references, key=references.__getitem__, default=keys[0].label)
-    names |= {k: f"{names[k]} vs {k.against}" for k in keys if k.against not in (None, usual)}
-    return usual + ', or from the row named after "vs"' * (len(references) > 1), names
+def _names(keys: Sequence[RowKey], rows: Sequence[Row]) -> tuple[list[str], dict[RowKey, str]]:
+    """Return what the differences are from, and the rows' names, which mention any other row."""
+    rungs = [key for key, row in zip(keys, rows, strict=True) if row["design"] == "ladder"]
+    names = {key: "+ " * (key in rungs) + key.label for key in keys}
+    from_above = {key for above, key in pairwise(keys) if key.against == above.label}
+    steps = from_above & {*rungs} if from_above >= {*rungs[1:]} else set()
+    rest = [key for key in keys if key not in steps]
+    references = Counter(key.against for key in rest if key.against)
+    usual = max(references, key=references.__getitem__, default=None)
+    others = [key for key in rest if key.against not in (None, usual)]
+    names |= {key: f"{names[key]} vs {key.against}" for key in others}
+    sources = [usual] * bool(usual) + ['the row named after "vs"'] * bool(others)
+    if steps:
+        sources.append("the row above" + " for a row with +" * bool(sources))
+    return [source for source in sources if source], names
 
 
 def _notes_on_rows(
@@ -232,25 +244,40 @@ def _scores_caption(sides: Sequence[Side], metrics: Sequence[Metric]) -> list[st
     what = listed([metric.long_name for metric in metrics]) or "The models"
     what = what.replace(PERPLEXITY.long_name, "Perplexity") if metrics[:1] == [PERPLEXITY] else what
     where = [s.results.set_description + f" for {s.heading}" * (len(sides) > 1) for s in sides]
-    return [f"{what} on {listed(where)}: {how}."]
+    sentences = [f"{what} on {listed(where)}: {how}."]
+    for side in sides:
+        if tuned := {short_key(key): None for row in side.shown.values() for key in row["tuned"]}:
+            which = (
+                "Every row" if all(row["tuned"] for row in side.shown.values()) else "A tuned row"
+            )
+            of = f" for {side.heading}" * (len(sides) > 1)
+            sentences.append(f"{which}{of} has its own best {listed([*tuned])}.")
+    if any(row["design"] == "ladder" for side in sides for row in side.shown.values()):
+        sentences.append("A row with + adds its change to those above it.")
+    return sentences
 
 
 def _tests_caption(
-    sides: Sequence[Side], metrics: Sequence[Metric], reference: str, *, with_marks: bool
+    sides: Sequence[Side], metrics: Sequence[Metric], references: list[str], *, with_marks: bool
 ) -> list[str]:
+    rows = [row for side in sides for row in side.shown.values()]
+    source = f"Differences are from {', or from '.join(references)}"
+    if not any(row["delta_low"] is not None for row in rows):
+        return [f"{source}. They have no interval or verdict, which take more seeds."]
     better, worse, same, unclear = (
         f"{mark} {verdict}" if with_marks else verdict for verdict, mark in VERDICT_MARKS.items()
     )
     verdicts = [f"{better} or {worse} (p < {ALPHA}, with Dunnett's correction within each sweep)"]
-    first = sides[0].results.variants[0].label  # a relative margin is a share of its score
+    if any(0 < row["seeds"] < MIN_SEEDS for row in rows):
+        unclear += f", as is any difference with under {MIN_SEEDS} seeds on a side"
+    first = next(row["label"] for row in rows if not row["against"])
     if margins := [formatting.margin(each, first) for each in metrics if each.margin is not None]:
         verdicts.append(f"{same} (the 90% interval lies within {', or '.join(margins)})")
     sentences = [
-        f"Differences are from {reference}, with 95% intervals from a t-test over seeds and paired "
-        "sentences.",
+        f"{source}, with 95% intervals from a t-test over seeds and paired sentences.",
         f"Verdicts: {'; '.join([*verdicts, unclear])}.",
     ]
-    looks = {look for side in sides for row in side.shown.values() for look in row["looks"]}
+    looks = {look for row in rows for look in row["looks"]}
     if len(looks) > 1:
         sentences.append(f"They allow for looks at {listed([*map(str, sorted(looks))])} seeds.")
     return sentences
@@ -258,6 +285,11 @@ def _tests_caption(
 
 def _signature(sides: Sequence[Side], metrics: Sequence[Metric]) -> list[str]:
     variants = [variant for side in sides for variant in side.results.variants]
-    signatures = listed(sorted({each for variant in variants for each in variant.signatures}))
-    is_used = any(not (metric.teacher_forced or metric.code) for metric in metrics)
-    return [f"sacreBLEU's signature for BLEU: {signatures}."] if is_used and signatures else []
+    of_bleu = sorted({each for variant in variants for each in variant.signatures})
+    signed = {
+        metric.label: [signature_for(metric, each) or "" for each in of_bleu] for metric in metrics
+    }
+    found = [
+        f"{label} {listed([*dict.fromkeys(own)])}" for label, own in signed.items() if any(own)
+    ]
+    return [f"sacreBLEU's signature: {'; '.join(found)}."] if found else []

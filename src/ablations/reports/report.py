@@ -33,7 +33,6 @@ class View(NamedTuple):
     set: str
     metric: str
     summary: Sequence[Statement]
-    warnings: Sequence[str]
     differences: Figure | None
     tables: Sequence[Table]
     charts: Sequence[Charts]
@@ -49,6 +48,7 @@ def page(results: Results, sections: Sequence[Section], stamp: str, *, has_rows:
         stamp=stamp,
         results=results,
         views=views,
+        warnings=results.warnings(results.rows()),
         sections=[each for each in sections if each.tables or each.charts or each.text],
         has_test=any("test_bleu" in record.metrics for record in results.records),
         same=formatting.same(*results.metrics),
@@ -75,13 +75,12 @@ def _views(results: Results) -> Iterator[View]:
             tables = [rows_table(each, each.main_rows, "Each model")]
             if each.redecoded:
                 tables.append(
-                    rows_table(each, each.redecoded, "The same models, decoded otherwise")
+                    rows_table(each, [*each.redecoded], "The same models, decoded otherwise")
                 )
             yield View(
                 name,
                 each.metric.label,
                 summary(each),
-                each.warnings([*map(each.rows().__getitem__, each.main_rows)]),
                 charts.differences(each),
                 tables,
                 charts.of_scores(each),

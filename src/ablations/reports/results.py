@@ -120,7 +120,8 @@ class Results:
 
     @cached_property
     def _rows(self) -> list[Row]:
-        return rows_of(self.frame)
+        pairs = zip(rows_of(self.frame), self.variants, strict=True)
+        return [row | {"design": variant.design} for row, variant in pairs]
 
     def led_by(self, metric: Metric) -> "Results":
         """Return the same results with another of their metrics first."""
@@ -155,18 +156,16 @@ class Results:
         return list(first.values())
 
     @cached_property
-    def redecoded(self) -> list[int]:
-        """These rows only decode the models of another sweep's row in another way."""
-        usual = self.variants[0].config.decode
-        sweeps = {each.config: each.sweep for each in self.variants[1:]}
-
-        def is_redecoded(variant: Variant) -> bool:
-            if variant.config.decode == usual:
-                return False
-            trained = variant.config.model_copy(update={"decode": usual})
-            return sweeps.get(trained, variant.sweep) != variant.sweep
-
-        return [row for row in self.once_each() if is_redecoded(self.variants[row])]
+    def redecoded(self) -> dict[int, int]:
+        """For each row that only decodes another sweep's models in another way, this has theirs."""
+        variants, found = self.variants, {}
+        trained = {each.config: row for row, each in enumerate(variants) if row}
+        for row in self.once_each():
+            as_usual = variants[row].config.model_copy(update={"decode": variants[0].config.decode})
+            twin = trained.get(as_usual, row)
+            if as_usual != variants[row].config and variants[twin].sweep != variants[row].sweep:
+                found[row] = twin
+        return found
 
     @cached_property
     def main_rows(self) -> list[int]:

@@ -1,7 +1,7 @@
 """The rows of a user's own table: which they are, what they are called, and their reference."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,10 @@ from ablations.config.schema import Config
 from ablations.config.yaml_files import GROUPS, SWEEPS
 from ablations.errors import UserError, suggest
 from ablations.metrics import Metric
-from ablations.reports.formatting import Row, listed
+from ablations.reports.formatting import Row, label, listed
 from ablations.reports.results import Results, tabulate
 from ablations.reports.variants import Variant, find, one_of, studies_scored_on
+from ablations.stats import verdicts
 from ablations.store.records import Study
 
 _BUNDLES = {"table3": GROUPS, "all": SWEEPS}
@@ -41,7 +42,8 @@ class Side(NamedTuple):
 
 
 def as_list(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(dict.fromkeys(names or ()))
+    is_one = names is not None and (isinstance(names, str) or not isinstance(names, Iterable))
+    return [str(names)] if is_one else list(dict.fromkeys(map(str, names or ())))
 
 
 def studies_named(studies: Names | Mapping[str, str], sweeps: Names = None) -> dict[str, Study]:
@@ -83,12 +85,15 @@ def select(
     names = [name for sweep in sweeps for name in _sweep_names(sweep, every)]
     chosen = {heading: _Chosen(study, names, metrics, split) for heading, study in studies.items()}
     if isinstance(labels, Mapping):
-        readings = [[(variant, str(label))] for variant, label in labels.items()]
+        readings = [[(str(variant), str(name))] for variant, name in labels.items()]
     else:
-        readings = [_splits(argument)[::-1] or [(argument, "")] for argument in labels]
+        readings = [_splits(argument)[::-1] or [(argument, "")] for argument in as_list(labels)]
     for possible in readings:
         _give_label(possible, list(chosen.values()))
-    return [each.as_side(heading, against) for heading, each in chosen.items()]
+    sides = [each.as_side(heading, against) for heading, each in chosen.items()]
+    if not any(row["seeds"] for side in sides for row in side.shown.values()):
+        raise UserError("none of these rows has scores; run a sweep that is a grid or a design")
+    return sides
 
 
 class _Chosen:
@@ -103,7 +108,7 @@ class _Chosen:
             self._judged[metric] = found or tabulate(study, split, metric)
         self._results = results = self._judged[metrics[0]]
         self._rows = [0, *(row for name in sweeps for row in results.sweeps().get(name, ()))]
-        self._rows = self._rows if sweeps else list(range(len(results.variants)))
+        self._rows = self._rows if sweeps else results.main_rows
         self._labels: dict[Config, str] = {}
 
     def row_named(self, name: str) -> int:
@@ -111,20 +116,21 @@ class _Chosen:
         variants, study = self._results.variants, self._results.study.name
         fitting = [r for r in self._rows if name in (variants[r].name, self._label(variants[r]))]
         if len({variants[row].config for row in fitting}) != 1:
-            config = find([name], study)[0].variant.config
-            rows = *self._rows, *range(len(variants))
-            fitting = [row for row in rows if variants[row].config == config]
+            (found,) = find([name], study)
+            is_a_row = found.study.name == study and "seed=" not in name
+            rows = (*self._rows, *range(len(variants))) if is_a_row else ()
+            fitting = [row for row in rows if variants[row].config == found.variant.config]
         if not fitting:
-            raise UserError(f'"{name}" is only in a search of "{study}"; choose a row of its table')
+            raise UserError(f'"{name}" is no row of the table of "{study}"; name one of those')
         return fitting[0]
 
-    def rename(self, row: int, label: str) -> None:
-        self._labels[self._results.variants[row].config] = label
+    def rename(self, row: int, name: str) -> None:
+        self._labels[self._results.variants[row].config] = name
 
     def as_side(self, heading: str, against: str | None) -> Side:
         judged, rows = self._judged, self._rows
         if against is not None:
-            reference = self.row_named(against)
+            reference = self.row_named(str(against))
             if not self._results.variants[reference].runs:
                 where = self._results.set_description
                 raise UserError(f'"{against}" has no scores on {where}; choose another reference')
@@ -132,34 +138,45 @@ class _Chosen:
             rows = [{0: reference, reference: 0}.get(row, row) for row in rows]
             judged = {metric: each.against(reference) for metric, each in judged.items()}
         results = next(iter(judged.values()))
-        keys = self._keys(results.variants, results.once_each(rows))
-        return Side(heading, results, {m.name: _rows(judged[m], m, keys) for m in judged})
+        rows, variants = results.once_each(rows), results.variants
+        labels = [
+            self._labels.get(v.config, label(r))
+            for v, r in zip(variants, results.rows(), strict=True)
+        ]
+        # Where all the rows are tuned, so is the base that a paper prints.
+        first = next((row for row in rows if variants[row].is_tuned_base), 0)
+        if (
+            first
+            and against is None
+            and all(variants[r].against for r in rows if r not in (0, first))
+        ):
+            rows.remove(0)
+            labels[first] = self._labels.get(variants[first].config, labels[0])
+        else:
+            first = 0
+        models = Counter(name for name, _ in {(labels[row], variants[row].config) for row in rows})
+        labels = [
+            f"{name} ({variant.name})" if models[name] > 1 else name
+            for name, variant in zip(labels, variants, strict=True)
+        ]
+        by_metric = {m.name: _rows(judged[m], m, rows, labels, first) for m in judged}
+        return Side(heading, results, by_metric)
 
     def _label(self, variant: Variant) -> str:
         return self._labels.get(variant.config, variant.label)
-
-    def _keys(self, variants: Sequence[Variant], rows: Sequence[int]) -> dict[int, RowKey]:
-        """Return each row's key. Where two models have one label, their changes are added to it."""
-        own = list(map(self._label, variants))
-        models = Counter(label for label, _ in {(own[row], variants[row].config) for row in rows})
-        own = [
-            f"{label} ({variant.name})" if models[label] > 1 else label
-            for label, variant in zip(own, variants, strict=True)
-        ]
-        return {row: RowKey(own[row], own[variants[row].against] if row else None) for row in rows}
 
 
 def _give_label(readings: Sequence[tuple[str, str]], studies: Sequence[_Chosen]) -> None:
     """Rename a row in each study that has it, by the first reading whose variant is in any."""
     problems = []
-    for variant, label in readings:
-        if not label.strip():
+    for variant, name in readings:
+        if not name.strip():
             problems.append(UserError(f'"{variant}" has no name; write one, as in heads=4=Four'))
             continue
         failed = len(problems)
         for study in studies:
             try:
-                study.rename(study.row_named(variant), label)
+                study.rename(study.row_named(variant), name)
             except UserError as problem:
                 problems.append(problem)
         if len(problems) - failed < len(studies):
@@ -187,11 +204,18 @@ def _splits(text: str) -> list[tuple[str, str]]:
     return [(text[:at], text[at + 1 :]) for at, each in enumerate(text) if each == "=" and at]
 
 
-def _rows(results: Results, metric: Metric, keys: Mapping[int, RowKey]) -> dict[RowKey, Row]:
-    every = results.rows(metric)
-    rows: dict[RowKey, Row] = {}
-    for row, key in keys.items():
-        variant = results.variants[row]
-        own = {"looks": variant.looks, "design": variant.design, **key._asdict()}
-        rows.setdefault(key, every[row] | variant.config.flat() | own)
-    return rows
+def _rows(
+    results: Results, metric: Metric, rows: Sequence[int], labels: Sequence[str], reference: int
+) -> dict[RowKey, Row]:
+    """Return the rows under the user's labels, with their settings. The `reference` has no test."""
+    every, variants = results.rows(metric), results.variants
+    found: dict[RowKey, Row] = {}
+    for row in rows:
+        variant = variants[row]
+        key = RowKey(labels[row], None if row == reference else labels[variant.against])
+        own: Row = {"looks": variant.looks, "tuned": variant.tuned, **key._asdict()}
+        if note := every[row]["note"]:
+            own["note"] = note.replace(f" in {every[row]['against']}", f" in {key.against}")
+        untested = dict.fromkeys(verdicts.COLUMNS if row == reference else ())
+        found.setdefault(key, every[row] | variant.config.flat() | own | untested)
+    return found

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ablations.metrics import BLEU
 from ablations.reports import formatting
+from ablations.reports.effects import effects
 from ablations.reports.findings import findings
-from ablations.reports.formatting import Row, listed
-from ablations.reports.results import Results
-from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE, TOO_FEW_SEEDS
+from ablations.reports.formatting import Row, fill, listed
+from ablations.reports.results import Results, blank_warnings
+from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE, SET_TOO_SMALL, TOO_FEW_SEEDS
 
 _MOST_NAMED = 6
 _WITHIN_REACH = 12  # seeds, which is as far as `--settle` goes unless it is told otherwise
@@ -22,13 +24,15 @@ def summary(results: Results) -> list[Statement]:
     """Return the answer in the metric that the results lead with. Each model counts once."""
     every, metric = results.rows(), results.metric
     base, *rows = (every[row] for row in results.main_rows)
+    note = fill(" ({})", base["note"])
     if not base["seeds"]:
-        return [Statement("Base", ["Base has no finished run, so nothing can be compared yet."])]
+        return [Statement("Base", [f"Base has no finished run{note}, so nothing can be compared."])]
     score = f"{formatting.score(base)} {metric.long_name}"
     seeds = _count(base["seeds"], "seed")
     said = {
-        "Base": [f"Base has {score} on {results.set_description}, over {seeds}."],
-        "What mattered": [*_mattered(results, rows)],
+        "Base": [f"Base has {score} on {results.set_description}, over {seeds}{note}."],
+        "Caution": [*blank_warnings([base, *rows]), *_decoded_otherwise(results)],
+        "What mattered": [*_mattered(results, rows), *_main_effects(results)],
         "What did not": [*_did_not_matter(results, rows)],
         "Still open": [*_still_open(results, rows)],
         "The paper": [*_the_paper(results)],
@@ -41,11 +45,36 @@ def _mattered(results: Results, rows: Sequence[Row]) -> Iterator[str]:
     for verdict in ("better", "worse"):
         if found := [row for row in rows if row["verdict"] == verdict]:
             found.sort(key=lambda row: -abs(row["delta"]))
-            names = [f"{formatting.name(r)} ({formatting.value(r, 'delta', '+')})" for r in found]
+            names = [_with_difference(row, formatting.note_on_scores(row)) for row in found]
             than = "" if has_others else " than base"
             yield f"{_rows(len(found))} {verdict}{than}: {listed(names, _MOST_NAMED)}."
     if rows and not any(row["verdict"] in ("better", "worse") for row in rows):
         yield "No row has been shown to be better or worse."
+
+
+def _main_effects(results: Results) -> Iterator[str]:
+    """A factorial design asks for each change's mean effect, more than for any of its rows."""
+    decimals = results.rows()[0].get("decimals", 2)
+    for sweep, table in effects(results, of_grids=False).items():
+        found = [
+            f"{row['effect']} ({formatting.number(row['delta'], '+', decimals)}, {row['verdict']})"
+            for row in formatting.rows_of(table.frame)
+            if row["verdict"] in ("better", "worse") or row["kind"] == "main effect"
+            if row["delta"] is not None
+        ]
+        if found:
+            yield f'The mean effects in "{sweep}" are {listed(found, _MOST_NAMED)}.'
+
+
+def _decoded_otherwise(results: Results) -> Iterator[str]:
+    every = results.rows()
+    names = [
+        _with_difference(every[row], every[row]["verdict"])
+        for row, twin in results.redecoded.items()
+        if every[row]["verdict"] not in (None, every[twin]["verdict"])
+    ]
+    if names:
+        yield f"Decoding the same models otherwise changes verdicts: {listed(names, _MOST_NAMED)}."
 
 
 def _did_not_matter(results: Results, rows: Sequence[Row]) -> Iterator[str]:
@@ -65,12 +94,13 @@ def _still_open(results: Results, rows: Sequence[Row]) -> Iterator[str]:
         names = [f"{formatting.name(row)} ({row['seeds_needed']} seeds)" for row in near]
         yield f"More seeds would likely settle {listed(names, _MOST_NAMED)}."
         if results.split == "dev" and not results.part:
-            yield "The sweep's option --settle adds them."
-    larger_set = f"a larger {'dev' if results.split == 'dev' else 'test'} set"
+            chosen = results.metric.code.rpartition("-")[0] or results.metric.name
+            option = f" --metric {chosen}" * (chosen != BLEU.name)
+            yield f"A sweep with --settle{option} adds them."
     needs = {
         f"over {_WITHIN_REACH} seeds": counted[len(near) :],
-        larger_set: [row for row in unclear if "too small" in (row["to_settle"] or "")],
-        f"at least {MIN_SEEDS} seeds, and as many of base": [
+        "more sentences": [r for r in unclear if (r["to_settle"] or "").endswith(SET_TOO_SMALL)],
+        f"{MIN_SEEDS} finished seeds on both sides": [
             row for row in unclear if row["to_settle"] == TOO_FEW_SEEDS
         ],
         NO_DIVERGENCE: [
@@ -104,6 +134,11 @@ def _the_paper(results: Results) -> Iterator[str]:
         f"{found[each]} {verbs[each][int(found[each] > 1)]}" for each in verbs if each in found
     ]
     yield f"The study tests {len(tested)} of the paper's conclusions: {listed(counts)}."
+
+
+def _with_difference(row: Row, remark: str) -> str:
+    details = filter(None, [formatting.value(row, "delta", "+"), remark])
+    return f"{formatting.name(row)} ({', '.join(details)})"
 
 
 def _names(rows: Sequence[Row]) -> str:

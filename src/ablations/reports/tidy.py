@@ -10,8 +10,8 @@ from ablations.errors import UserError, suggest
 from ablations.metrics import BLEU, METRICS, sentence_bleu
 from ablations.reports.formatting import Row
 from ablations.reports.rescoring import read_lines, text_path
-from ablations.reports.variants import gather, read_records, studies_scored_on
-from ablations.store.evaluations import SPLITS
+from ablations.reports.variants import Variant, gather, read_records, studies_scored_on, with_scores
+from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.records import Record, Study, without_test
 
 LEVELS = ("run", "step", "sentence")
@@ -20,7 +20,8 @@ _TEXTS = {"source": "src", "reference": "ref", "translation": "hyp"}
 
 def tidy(study: Study, level: str, split: str) -> pd.DataFrame:
     """Return the finished runs at this level. Test scores are there only if `split` is test."""
-    for kind, given, known in (("level", level, LEVELS), ("split", split, SPLITS)):
+    splits = [*SPLITS, *Evaluations.names(study.results) * (level == "sentence")]
+    for kind, given, known in (("level", level, LEVELS), ("split", split, splits)):
         if given not in known:
             raise UserError(f'unknown {kind} "{given}"; {suggest(str(given), known)}')
     runs = list(_named_runs(study))
@@ -28,8 +29,12 @@ def tidy(study: Study, level: str, split: str) -> pd.DataFrame:
         return pd.DataFrame(names | point for run, names in runs for point in run.curve)
     if level == "sentence":
         studies_scored_on([study], split)
-        scored = ((run, names) for run, names in runs if f"{split}_bleu" in run.metrics)
-        frames = [pd.DataFrame(names | _sentences(study, run, split)) for run, names in scored]
+        alone = [Variant("", run.config, {}, records=[run]) for run, _ in runs]
+        frames = [
+            pd.DataFrame(names | _sentences(study, scored, split))
+            for scored, (_, names) in zip(with_scores(study, alone, split), runs, strict=True)
+            if scored.runs
+        ]
         return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
     return pd.DataFrame(
         {"id": run.id, "variant": names["variant"]}
@@ -52,11 +57,11 @@ def _named_runs(study: Study) -> Iterator[tuple[Record, Row]]:
         yield run, {"id": run.id, **names, "seed": run.config.seed}
 
 
-def _sentences(study: Study, run: Record, split: str) -> Row:
+def _sentences(study: Study, scored: Variant, split: str) -> Row:
     """Return a run's columns. The texts are None unless they are in its folder under `runs/`."""
-    stored = study.sentences(run.id).items()
-    arrays = {name.removeprefix(f"{split}_"): a for name, a in stored if name.startswith(split)}
-    size, stacked = len(arrays["tokens"]), {name: array[None] for name, array in arrays.items()}
+    (run,), stacked = scored.runs, scored.sentences
+    arrays = {name: array[0] for name, array in stacked.items()}
+    size = len(arrays["tokens"])
     sets = np.array(run.config.data.dev_sets)[arrays["set"]] if "set" in arrays else split
     columns: Row = {"set": sets, "line": np.arange(1, size + 1)}
     for name, metric in METRICS.items():
