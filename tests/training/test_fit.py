@@ -1,6 +1,8 @@
+import functools
 import math
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from models import assert_near, pack
 from ablations import TranslationDataModule, TranslationModule, load_config
 from ablations.config.schema import LAYER_KEYS, TrainConfig
 from ablations.data.prepared import prepare
+from ablations.model.fast import kernels
 from ablations.store.checkpoints import load_resume_state
 from ablations.training import callbacks
 from ablations.training.callbacks import Stopped
@@ -169,6 +172,45 @@ def test_auto_takes_the_hardwares_bf16_unless_it_is_switched_off(
     monkeypatch.setenv("ABLATIONS_BF16", switch)
     config = load_config("toy", {"train.precision": written})
     assert Hardware.set_up(config, "cpu", 1).precision == used
+
+
+@pytest.fixture
+def lose_an_hour(monkeypatch):
+    """Return a function that puts the clocks forward."""
+    lost, perf_counter, time_ns = [], time.perf_counter, time.time_ns
+    monkeypatch.setattr(time, "perf_counter", lambda: perf_counter() + 3600 * len(lost))
+    monkeypatch.setattr(time, "time_ns", lambda: time_ns() + 3600 * 10**9 * len(lost))
+    return lambda: lost.append(None)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_building_the_kernels_is_no_part_of_a_runs_cost(data, monkeypatch, lose_an_hour, precision):
+    library, built = kernels._library, []
+
+    @functools.cache
+    def build_slowly(*arguments):
+        built.append(lose_an_hour())
+        return library(*arguments)
+
+    monkeypatch.setattr(kernels, "_library", build_slowly)
+    _, curve = trained(data, hardware=CPU._replace(precision=precision))
+    assert built
+    assert 0 < curve[-1]["seconds"] < 3600
+
+
+def test_compiling_is_no_part_of_a_runs_cost_but_a_slow_step_is(data, lose_an_hour):
+    def compile_slowly(graph, _):
+        lose_an_hour()
+        return graph.forward
+
+    class SlowStep(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:
+                torch.compile(lambda x: x + 1, backend=compile_slowly)(torch.ones(2))
+                lose_an_hour()
+
+    _, curve = trained(data, callbacks=[SlowStep()])
+    assert round(curve[-1]["seconds"] / 3600) == 1
 
 
 def test_bf16_trains_like_fp32(data):

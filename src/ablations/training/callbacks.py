@@ -11,6 +11,7 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
+from torch._dynamo.utils import calculate_time_spent
 
 from ablations.config.identity import digest
 from ablations.config.schema import TrainConfig
@@ -39,6 +40,11 @@ class Stopped(Exception):
     """The run was asked to end, and has saved itself."""
 
 
+def _training_clock() -> float:
+    """Return the seconds on a clock that stands still while `torch.compile` works."""
+    return time.perf_counter() - calculate_time_spent()["total_wall_time"]
+
+
 class LearningCurve(pl.Callback):
     """Reports a point whenever the loggers write. Those with a dev perplexity are the curve.
 
@@ -50,18 +56,18 @@ class LearningCurve(pl.Callback):
     ) -> None:
         self.curve: list[Point] = []
         self._eval_steps, self._hardware, self._report = set(train.eval_steps), hardware, report
-        self._tokens, self._seconds, self._since = 0, 0.0, time.perf_counter()
+        self._tokens, self._seconds, self._since = 0, 0.0, _training_clock()
         self._point: Point = {}
 
     def state_dict(self) -> dict[str, Any]:
-        seconds = self._seconds + time.perf_counter() - self._since
+        seconds = self._seconds + _training_clock() - self._since
         return {"curve": self.curve, "tokens": self._tokens, "seconds": seconds}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.curve, self._tokens, self._seconds = state["curve"], state["tokens"], state["seconds"]
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._since = time.perf_counter()
+        self._since = _training_clock()
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Batch, batch_idx: int
@@ -73,7 +79,7 @@ class LearningCurve(pl.Callback):
         if step % LOG_EVERY and step not in self._eval_steps:
             return
         loss = trainer.callback_metrics["train/loss"].item()  # this waits for a GPU
-        self._seconds += time.perf_counter() - self._since
+        self._seconds += _training_clock() - self._since
         if not math.isfinite(loss):
             raise Diverged(step, f"the training loss is {loss}")
         self._point = {"step": step, "tokens": self._tokens, "seconds": round(self._seconds, 3)}
@@ -92,7 +98,7 @@ class LearningCurve(pl.Callback):
         self._publish(trainer)
 
     def _publish(self, trainer: pl.Trainer) -> None:
-        self._since = time.perf_counter()
+        self._since = _training_clock()
         if not trainer.is_global_zero:
             return
         costs = {name: value for name, value in self._point.items() if name in _COSTS}

@@ -74,6 +74,7 @@ def fit(
     resume_file = _ResumeFile(checkpoint, config, callbacks)
     hardware = resume_file.keep_settings(hardware)
     torch.set_num_threads(hardware.threads)
+    hardware.build_kernels(config)
     rank_tokens = train.batch_tokens / rank.world
     micro_batches = math.ceil(rank_tokens / (hardware.micro_tokens or rank_tokens))
 

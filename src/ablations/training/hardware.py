@@ -50,6 +50,12 @@ class Hardware(NamedTuple):
             precision = "bf16" if allowed and has_bf16(device) else "fp32"
         return Hardware(device, precision, threads, _compiles(device), rank)
 
+    def build_kernels(self, config: Config) -> None:
+        """Build the C kernels now, since their first use would be timed as the run's cost."""
+        if fast.knows(config.model) or fast.knows(config.train):
+            for dtype in (torch.float32, *[torch.bfloat16] * (self.precision == "bf16")):
+                fast.kernels.usable(torch.empty(0, dtype=dtype, device=self.device))
+
     @property
     def name(self) -> str:
         if self.device.type == "cuda":

@@ -143,6 +143,7 @@ def _score(
     job: Job, weights: Weights, corpus: Prepared, hardware: Hardware, wandb_run: WandbRun
 ) -> Record:
     model = module_of(weights).model.to(hardware.device)
+    hardware._replace(precision="fp32").build_kernels(job.config)
     start = time.perf_counter()
     metrics: dict[str, float] = {}
     sentences: dict[str, np.ndarray] = {}
