@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ablations import UserError
+from ablations import UserError, load_config
 from ablations.training.cards import Card, may_use_gpus, trouble_with
+from ablations.training.hardware import Hardware
 
 V100, H100 = Card("Tesla V100", 580, 7.0), Card("H100", 580, 9.0)
 
@@ -46,3 +47,5 @@ def test_the_cpu_is_not_chosen_silently_beside_a_card(workdir, monkeypatch, capl
     assert "using the CPU: torch cannot use this machine's Tesla V100-SXM2-16GB" in caplog.text
     with pytest.raises(UserError, match=r"pip install .*cu126"):
         may_use_gpus("cuda")
+    with pytest.raises(UserError, match=r"pip install .*cu126"):  # as on a cluster's node
+        Hardware.set_up(load_config("toy"), "cuda", 1)

@@ -161,19 +161,6 @@ def test_a_released_checkpoint_carries_on(data, version):
     )
 
 
-@pytest.mark.parametrize(
-    ("written", "switch", "used"),
-    [("auto", "", "bf16"), ("auto", "0", "fp32"), ("bf16", "0", "bf16"), ("fp32", "1", "fp32")],
-)
-def test_auto_takes_the_hardwares_bf16_unless_it_is_switched_off(
-    monkeypatch, written, switch, used
-):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
-    monkeypatch.setenv("ABLATIONS_BF16", switch)
-    config = load_config("toy", {"train.precision": written})
-    assert Hardware.set_up(config, "cpu", 1).precision == used
-
-
 @pytest.fixture
 def lose_an_hour(monkeypatch):
     """Return a function that puts the clocks forward."""

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,10 @@ from ablations.config.schema import Config, ModelConfig
 from ablations.config.sources import read_code
 from ablations.model import fast
 from ablations.model.numerics import set_numerics
+from ablations.store.records import Study
 from ablations.training.cards import may_use_gpus
 from ablations.training.placement import Rank, usable_cores
+from ablations.training.precision import Precision, choose_precision, has_bf16
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALONE = Rank()
@@ -29,25 +31,28 @@ _PACKAGES = ("ablations", "torch", "pytorch-lightning", "numpy", "sentencepiece"
 
 class Hardware(NamedTuple):
     device: torch.device
-    precision: Literal["fp32", "bf16"]
+    precision: Precision
     threads: int = 1
     compiled: bool = False
     rank: Rank = _ALONE
     micro_tokens: int | None = None
 
     @staticmethod
-    def set_up(config: Config, accelerator: str, threads: int, rank: Rank = _ALONE) -> "Hardware":
-        """Prepare this process for one run."""
+    def set_up(
+        config: Config,
+        accelerator: str,
+        threads: int,
+        rank: Rank = _ALONE,
+        study: Study | None = None,
+    ) -> "Hardware":
+        """Prepare this process for one run. On a cluster, no command has checked its cards yet."""
         set_numerics(threads)
         _keep_freed_memory()
-        device, precision = torch.device(accelerator), config.train.precision
-        if device.type == "cuda":
-            may_use_gpus("cuda")  # on a cluster, no command has seen this node's cards
+        device = torch.device("cpu")
+        if may_use_gpus(accelerator):
             device = torch.device("cuda", rank.local)
             torch.cuda.set_device(device)
-        if precision == "auto":
-            allowed = os.environ.get("ABLATIONS_BF16") != "0"
-            precision = "bf16" if allowed and has_bf16(device) else "fp32"
+        precision = choose_precision(config, device, study)
         return Hardware(device, precision, threads, _compiles(device), rank)
 
     def build_kernels(self, config: Config) -> None:
@@ -87,14 +92,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     signs = ("can't allocate memory", "bad_alloc", "ALLOC_FAILED", "out of memory")
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return known or any(sign in str(error) for sign in signs)
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Return whether the hardware has bf16. Emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    flags = torch.cpu.get_capabilities()
-    return bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
 
 
 def _compiles(device: torch.device) -> bool:

@@ -100,7 +100,7 @@ def run_other_rank(job: Job, slot: Slot, rank: Rank) -> None:
 
 def _set_up(job: Job, slot: Slot, rank: Rank) -> Hardware:
     sizes = slot.first_micro_tokens(job.config, rank.world), job.micro_tokens_limit()
-    hardware = Hardware.set_up(job.config, slot.accelerator, slot.threads, rank)
+    hardware = Hardware.set_up(job.config, slot.accelerator, slot.threads, rank, Study(job.study))
     return hardware._replace(micro_tokens=min(filter(None, sizes), default=None))
 
 
