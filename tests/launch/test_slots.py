@@ -1,11 +1,13 @@
 import pytest
 import torch
+from studies import planned
 
 from ablations import UserError, load_config
 from ablations.launch.options import Options
+from ablations.launch.ranks import launch
 from ablations.launch.slots import choose_slots, divide_machine
 from ablations.training.hardware import choose_device
-from ablations.training.placement import working_bytes
+from ablations.training.placement import Rank, working_bytes
 
 CARDS = dict.fromkeys(["1", "3", "4", "GPU-a", "7"], 80 * 2**30)
 
@@ -62,6 +64,12 @@ def test_a_limit_on_cpus_holds_for_runs_and_for_the_commands_own_work(monkeypatc
 def test_threads_must_be_a_count(threads):
     with pytest.raises(UserError, match="threads cannot be"):
         Options(threads=threads)
+
+
+@pytest.mark.parametrize(("gpus", "place"), [({}, "this machine"), (CARDS, "a GPU has 85.9 GB")])
+def test_any_run_that_is_too_large_ends_before_it_starts(workdir, gpus, place):
+    (job, *_) = planned("d_k", overrides=["model.d_model=65536", "model.layers=900"]).jobs
+    assert f"GB to train, but {place}" in launch(job, slots("toy", gpus)[0], Rank(), watch=None)
 
 
 def test_a_batch_too_large_for_a_laptop_is_taken_in_micro_batches():

@@ -18,6 +18,7 @@ import psutil
 from filelock import Timeout
 
 from ablations.launch.openmp import limit_spinning
+from ablations.launch.slots import why_too_large
 from ablations.store.jobs import Job
 from ablations.store.records import Study
 from ablations.training.placement import Rank, Slot
@@ -52,6 +53,9 @@ def launch(job: Job, slot: Slot, first: Rank, watch: Callable[["Ranks"], str]) -
     A rank that runs out of memory lowers the job's limit on micro-batches and exits. Its peers may
     be halfway through an exchange of gradients, so they all start again from the checkpoint.
     """
+    # A command checks its grids beforehand, but not a search's draws or a cluster's nodes.
+    if not job.weights.exists() and (reason := why_too_large(job.config, slot)):
+        return reason
     while True:
         limit = job.micro_tokens_limit()
         fresh = first._replace(rendezvous=f"{first.rendezvous}.{limit or 0}")

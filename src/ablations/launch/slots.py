@@ -38,24 +38,27 @@ def choose_slots(
         return [Slot.model_validate_json(handed)]
     gpus = _gpus() if may_use_gpus(options.accelerator) else {}
     cores, memory = usable_cores(), _host_bytes()
+    slots = divide_machine(configs, options, cores, memory, gpus)
     for config in to_train:
-        check_that_it_fits(config, options.devices or 1, memory, gpus)
-    return divide_machine(configs, options, cores, memory, gpus)
+        if reason := why_too_large(config, slots[0]):
+            raise UserError(reason)
+    return slots
 
 
-def check_that_it_fits(config: Config, devices: int, memory: int, gpus: dict[str, int]) -> None:
-    """Refuse a run whose weights, gradients and optimiser alone are too large."""
-    need = _BYTES_A_PARAMETER * rough_size(config)
-    room, place = min(gpus.values(), default=memory), "a GPU" if gpus else "this machine"
-    if not gpus:
-        need = devices * (need + _LEAST_PROCESS_BYTES)
-    if need > room:
-        on = f" on {devices} devices" if devices > 1 and not gpus else ""
-        raise UserError(
-            f"a model of about {rough_size(config):,} parameters needs {need / 1e9:,.1f} GB to "
-            f'train{on}, but {place} has {room / 1e9:,.1f} GB; lower "model.d_model" or '
-            f'"model.layers"{on and " or --devices"}, or use a larger machine'
-        )
+def why_too_large(config: Config, slot: Slot) -> str | None:
+    """Return the reason if a run's weights, gradients and optimiser alone do not fit here."""
+    need, on_cpu = _BYTES_A_PARAMETER * rough_size(config), slot.accelerator == "cpu"
+    room, place = (_host_bytes(), "this machine") if on_cpu else (slot.gpu_memory, "a GPU")
+    if on_cpu:
+        need = slot.devices * (need + _LEAST_PROCESS_BYTES)
+    if room is None or need <= room:
+        return None
+    on = f" on {slot.devices} devices" if slot.devices > 1 and on_cpu else ""
+    return (
+        f"a model of about {rough_size(config):,} parameters needs {need / 1e9:,.1f} GB to "
+        f'train{on}, but {place} has {room / 1e9:,.1f} GB; lower "model.d_model" or '
+        f'"model.layers"{on and " or --devices"}, or use a larger machine'
+    )
 
 
 def divide_machine(
@@ -86,6 +89,7 @@ def divide_machine(
         )
     cards = itertools.cycle(gpus)
     chosen = (",".join(itertools.islice(cards, devices)) for _ in range(jobs))
+    slot = slot.model_copy(update={"gpu_memory": min(gpus.values())})
     return [slot.model_copy(update={"gpus": names}) for names in chosen]
 
 

@@ -31,7 +31,7 @@ from ablations.sweeps.files import Sweep
 from ablations.sweeps.parameters import Parameter
 from ablations.sweeps.planning import Plan, seed_axis
 from ablations.sweeps.requests import preflight
-from ablations.sweeps.states import all_configs
+from ablations.sweeps.states import all_configs, unfinished
 from ablations.sweeps.storage import Storage
 from ablations.sweeps.wandb_agent import EXTENSIONS_VARIABLE, has_empty_mapping
 from ablations.tracking import remote, service
@@ -52,7 +52,9 @@ def run_sweep(
     """Run the agents, and then train what they leave, such as a base that no point lists."""
     with suppress(TimeoutError):  # Optuna will take over
         remote.require_login("--backend wandb")
-    slots = choose_slots(all_configs(plan), options)
+    waiting = unfinished(plan, retry=options.retry)
+    to_train = [job.config for job in waiting if not job.weights.exists()]
+    slots = choose_slots(all_configs(plan), options, to_train)
     Storage(plan, options.storage)
     preflight(plan, retry=options.retry)
     plan.save()

@@ -21,6 +21,8 @@ class Slot(BaseModel):
     devices: int = 1
     gpus: str = ""
     """This becomes its CUDA_VISIBLE_DEVICES."""
+    gpu_memory: int | None = None
+    """The smallest GPU has this many bytes, if the command could see it."""
     memory: int | None = None
     """Each rank has this many bytes on a CPU, where the system kills a process that takes more."""
     micro_tokens: int | None = None
