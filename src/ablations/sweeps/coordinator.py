@@ -21,6 +21,7 @@ from ablations.store.trials import score_of
 from ablations.sweeps.planning import Plan, plan_sweeps
 from ablations.sweeps.progress import SweepProgress
 from ablations.sweeps.requests import preflight
+from ablations.sweeps.scheduling import longest_first
 from ablations.sweeps.search import OPEN_AT_ONCE, SearchDriver
 from ablations.sweeps.states import all_configs, is_settled, unfinished
 from ablations.sweeps.storage import GridViews, Storage
@@ -66,6 +67,9 @@ def run_sweep(
         to_train = [job.config for job in queue if not job.weights.exists()]
         slots = choose_slots(all_configs(plan), options, to_train)
         executor = LocalExecutor(slots, options.extensions)
+        # Under a `target`, the order decides which runs are trained at all.
+        if len(slots) > 1 and all(sweep.goal.target is None for sweep in plan.sweeps.values()):
+            queue = longest_first(queue)
     storage = Storage(plan, options.storage)
     preflight(plan, retry=options.retry)
     plan.save()
@@ -112,6 +116,8 @@ class _Coordinator:
             self._review()
             self.progress.update()
             if self._round() not in (round_before, None):
+                if not self.giving_up:
+                    self._fill()  # so that no slot waits for the table
                 with self.progress.paused():
                     after_round()
         for job in self.executor.running:  # after a failure, under --fail-fast
