@@ -11,7 +11,7 @@ from ablations.errors import RunFailed
 from ablations.launch import Executor
 from ablations.launch.local import LocalExecutor
 from ablations.launch.options import Options
-from ablations.launch.ranks import TAKEN
+from ablations.launch.ranks import STOPPED, TAKEN
 from ablations.launch.slots import choose_slots
 from ablations.launch.slurm import SlurmExecutor
 from ablations.store import sharing
@@ -21,7 +21,7 @@ from ablations.store.trials import score_of
 from ablations.sweeps.planning import Plan, plan_sweeps
 from ablations.sweeps.progress import SweepProgress
 from ablations.sweeps.requests import preflight
-from ablations.sweeps.scheduling import longest_first
+from ablations.sweeps.scheduling import longest_first, run_to_pause
 from ablations.sweeps.search import OPEN_AT_ONCE, SearchDriver
 from ablations.sweeps.states import all_configs, is_settled, unfinished
 from ablations.sweeps.storage import GridViews, Storage
@@ -60,6 +60,7 @@ def run_sweep(
         log.warning("a grid trains each of its points in full, so it uses no sampler or pruner")
     queue = [job for job in unfinished(plan, retry=options.retry) if job.id not in tried]
     executor: Executor | None = None
+    may_pause = False
     if options.executor == "slurm" and (queue or plan.searches):
         drawn = sum(OPEN_AT_ONCE * max(1, len(search.seeds)) for search in plan.searches)
         executor = SlurmExecutor(plan.study, options.jobs or len(plan.jobs) + drawn, options)
@@ -70,6 +71,8 @@ def run_sweep(
         # Under a `target`, the order decides which runs are trained at all.
         if len(slots) > 1 and all(sweep.goal.target is None for sweep in plan.sweeps.values()):
             queue = longest_first(queue)
+            # Only on a CPU, and without a user's callbacks, is a run sure to resume exactly.
+            may_pause = slots[0].accelerator == "cpu" and not (options.extensions or plan.searches)
     storage = Storage(plan, options.storage)
     preflight(plan, retry=options.retry)
     plan.save()
@@ -79,7 +82,7 @@ def run_sweep(
     searches = [SearchDriver(plan, search, storage, options) for search in plan.searches]
     with closing(executor), SweepProgress(console, plan, queue, executor) as progress:
         coordinator = _Coordinator(
-            plan, options, queue, executor, grids, searches, progress, set(tried)
+            plan, options, queue, executor, grids, searches, progress, set(tried), may_pause
         )
         coordinator.run(after_round)
     if troubles := [search.trouble for search in searches if search.trouble]:
@@ -98,6 +101,11 @@ class _Coordinator:
     searches: list[SearchDriver]
     progress: SweepProgress
     ended: set[str]
+    may_pause: bool
+    pausing: Job | None = None
+    """This run has been asked to make way, and is saving itself."""
+    paused: set[str] = field(default_factory=set)
+    """No run is paused twice."""
     pruned: set[str] = field(default_factory=set)
     giving_up: bool = False
 
@@ -114,6 +122,7 @@ class _Coordinator:
                     log.warning("%d run(s) are not submitted yet; repeat the command later", left)
                 return
             self._review()
+            self._make_way()
             self.progress.update()
             if self._round() not in (round_before, None):
                 if not self.giving_up:
@@ -158,6 +167,12 @@ class _Coordinator:
 
     def _end(self, job: Job, ending: str) -> None:
         outcome = job.outcome()
+        if job == self.pausing:
+            self.pausing = None
+            if outcome is None and ending == STOPPED:
+                self.progress.pause(job)
+                self.queue.append(job)
+                return
         if outcome is None and job.id in self.pruned:
             job.remove_resume_state()
             outcome = job.fail("pruned", "it fell behind the search's other runs")
@@ -182,6 +197,17 @@ class _Coordinator:
                     self.pruned.add(run_id)
                     self.executor.stop(running[run_id])
 
+    def _make_way(self) -> None:
+        """Pause a run if the last ones would otherwise train beside idle slots."""
+        running, width = self.executor.running, self.executor.width
+        if not self.may_pause or self.pausing or not 0 < len(self.queue) < len(running) == width:
+            return
+        job = run_to_pause(running, self.queue)
+        if job and job.id not in self.paused and self.executor.can_start(self.queue[0]):
+            self.pausing = job
+            self.paused.add(job.id)
+            self.executor.stop(job)
+
     def _drop_reached_grids(self) -> None:
         """Once a run has reached its sweep's `target`, the sweep starts no others."""
         goals = {n: s.goal for n, s in self.plan.sweeps.items() if s.goal.target is not None}
@@ -200,4 +226,5 @@ class _Coordinator:
     def _round(self) -> int | None:
         grids = {grid.name for grid in self.plan.grids}
         running = (job for job in self.executor.running if grids.intersection(job.sweeps))
-        return min((job.config.seed for job in (*self.queue[:1], *running)), default=None)
+        waiting = self.queue[: self.executor.width]  # these include any that are paused
+        return min((job.config.seed for job in (*waiting, *running)), default=None)

@@ -31,6 +31,7 @@ class SweepProgress:
         self._left = {job.id: job for job in jobs}
         self._trained = {job.weights_id for job in jobs if job.weights.exists()}
         self._started: dict[str, float] = {}
+        self._seconds_before_pause: dict[str, float] = {}
         self._warned: set[str] = set()
         self._work_done = self._seconds_spent = 0.0
         self._last_line = time.monotonic()
@@ -76,11 +77,18 @@ class SweepProgress:
     def put_back(self, job: Job) -> None:
         self._bars.remove_task(self._tasks.pop(job.id))
 
+    def pause(self, job: Job) -> None:
+        self._seconds_before_pause[job.id] = time.monotonic() - self._started.pop(job.id)
+        self._pass_on_warnings(job)
+        self.put_back(job)
+        self._say(f"{job.name} pauses, so that the last runs end together.")
+
     def skip(self, job: Job) -> None:
         self._left.pop(job.id, None)
 
     def end(self, job: Job, outcome: Record | Failure) -> None:
         seconds = time.monotonic() - self._started.pop(job.id)
+        seconds += self._seconds_before_pause.pop(job.id, 0)
         self._pass_on_warnings(job)
         self.put_back(job)
         self.skip(job)

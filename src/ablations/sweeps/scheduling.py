@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from ablations.store.jobs import Job
 from ablations.training.placement import rough_work
 
+_LEAST_SECONDS_SAVED = 15
+"""A pause saves about the time that the paused run has left, and costs a second or two."""
+
 
 def longest_first(jobs: Sequence[Job]) -> list[Job]:
     """Reorder the last seed's runs, so that no long one starts as the others are ending."""
@@ -12,3 +15,25 @@ def longest_first(jobs: Sequence[Job]) -> list[Job]:
     earlier = [job for job in jobs if job.config.seed != seed]
     last = [job for job in jobs if job.config.seed == seed]
     return earlier + sorted(last, key=lambda job: -rough_work(job.config))
+
+
+def run_to_pause(running: Sequence[Job], waiting: Sequence[Job]) -> Job | None:
+    """Return the run that should give its slot to the first waiting one, if any should.
+
+    That is so once the waiting run has a slot's whole share of the work that is left. Three equal
+    runs then take two slots one and a half times as long as one run does, not twice as long.
+    """
+    left = {job.weights_id: _work_left(job) for job in (*waiting, *running)}
+    if left[waiting[0].weights_id] < sum(left.values()) / len(running):
+        return None
+    job = min(running, key=lambda job: left[job.weights_id])
+    if job.config.plugins or not (point := job.progress()):  # a plug-in may not resume exactly
+        return None
+    seconds_left = point["seconds"] * (job.config.train.steps / point["step"] - 1)
+    return job if seconds_left >= _LEAST_SECONDS_SAVED else None
+
+
+def _work_left(job: Job) -> float:
+    if job.weights.exists():
+        return 0
+    return rough_work(job.config) * (1 - job.progress().get("step", 0) / job.config.train.steps)
