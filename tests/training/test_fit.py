@@ -185,6 +185,13 @@ def test_building_the_kernels_is_no_part_of_a_runs_cost(data, monkeypatch, lose_
     assert 0 < curve[-1]["seconds"] < 3600
 
 
+def test_saving_and_reporting_are_no_part_of_a_runs_cost(data, monkeypatch, lose_an_hour):
+    monkeypatch.setattr(callbacks, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("ablations.training.fit.save_resume_state", lambda *_: lose_an_hour())
+    _, curve = trained(data, {"train.eval_every": 3}, report=lambda _: lose_an_hour())
+    assert 0 < curve[-1]["seconds"] < 3600
+
+
 def test_compiling_is_no_part_of_a_runs_cost_but_a_slow_step_is(data, lose_an_hour):
     def compile_slowly(graph, _):
         lose_an_hour()

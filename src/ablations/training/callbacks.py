@@ -4,7 +4,8 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +99,19 @@ class LearningCurve(pl.Callback):
         self._publish(trainer)
 
     def _publish(self, trainer: pl.Trainer) -> None:
+        if trainer.is_global_zero:
+            costs = {name: value for name, value in self._point.items() if name in _COSTS}
+            for logger in trainer.loggers:
+                logger.log_metrics(costs, trainer.global_step - 1)  # loggers count steps from 0
+            self._report(self._point)
         self._since = _training_clock()
-        if not trainer.is_global_zero:
-            return
-        costs = {name: value for name, value in self._point.items() if name in _COSTS}
-        for logger in trainer.loggers:
-            logger.log_metrics(costs, trainer.global_step - 1)  # loggers count steps from 0
-        self._report(self._point)
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Leave what happens between two steps out of the run's cost."""
+        start = _training_clock()
+        yield
+        self._since += _training_clock() - start
 
 
 class FreeGradients(pl.Callback):
@@ -147,7 +154,10 @@ class Resumable(pl.Callback):
     state, a run carries on as if it had never stopped.
     """
 
-    def __init__(self, path: Path, hardware: Hardware, group: ProcessGroup, seed: int) -> None:
+    def __init__(
+        self, path: Path, hardware: Hardware, group: ProcessGroup, seed: int, curve: LearningCurve
+    ) -> None:
+        self._curve = curve
         self._path, self._hardware, self._group, self._seed = path, hardware, group, seed
         self._random_states: list[dict[str, Tensor]] = []
         """Each rank's, by the type of its device."""
@@ -197,7 +207,8 @@ class Resumable(pl.Callback):
         self._random_states = self._group.gather(
             {device.type: dropout_generator(device).get_state()}
         )
-        trainer.save_checkpoint(self._path, weights_only=False)
+        with self._curve.untimed():
+            trainer.save_checkpoint(self._path, weights_only=False)
         if stopping:
             raise Stopped(f"stopped and saved at step {trainer.global_step}")
         pause = (time.monotonic() - start) / _MOST_TIME_SAVING

@@ -84,7 +84,7 @@ def fit(
         module.compile_layers()
     _warn_of_plain_forms(config)
     curve = LearningCurve(train, hardware, report)
-    resumable = Resumable(checkpoint, hardware, group, config.seed)
+    resumable = Resumable(checkpoint, hardware, group, config.seed, curve)
     trainer = pl.Trainer(
         accelerator=hardware.device.type,
         devices=rank.devices,
@@ -94,7 +94,8 @@ def fit(
         max_steps=train.steps,
         accumulate_grad_batches=micro_batches,
         num_sanity_val_steps=0,
-        callbacks=[resumable, curve, AverageLast(train), FreeGradients(), *callbacks],
+        # The curve starts its clock again after an evaluation, so averaging comes before it.
+        callbacks=[resumable, AverageLast(train), curve, FreeGradients(), *callbacks],
         logger=list(loggers) or False,
         log_every_n_steps=LOG_EVERY,
         plugins=[ForkedEnvironment(rank), resume_file],
