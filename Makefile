@@ -8,7 +8,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loa
 # $(call option,--flag,NAME): the flag and NAME's value as one quoted word, if NAME is set.
 option = $(if $(value $(2)),$(1) '$(subst ','\'',$(value $(2)))')
 
-.PHONY: help install sweep tables complexity dashboard test test-slow test-lowest lint bench soak
+.PHONY: help install sweep tables complexity dashboard test test-slow test-lowest lint bench gpu-check soak
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
@@ -56,6 +56,9 @@ lint: $(INSTALLED) ## Check style, types and the direction of imports
 
 bench: $(INSTALLED) ## Measure speed and memory against peers [ARGS=]
 	@$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: $(INSTALLED) ## Test and measure a GPU, with no corpus or network [ARGS=]
+	@$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 soak: $(INSTALLED) ## Kill a toy sweep 30 times, and compare it with a clean one [ARGS=]
 	@$(BIN)/python -m benchmarks.soak $(ARGS)

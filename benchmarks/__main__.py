@@ -13,7 +13,6 @@ from benchmarks import (
     cpu_training,
     delays,
     dev_sets,
-    gpu,
     large_corpus,
     precision,
     profiles,
@@ -24,7 +23,7 @@ from benchmarks import (
 )
 from benchmarks.measuring import show
 
-ON_CPU = {
+PARTS = {
     "model-s": cpu_training.model_s,
     "base-model": cpu_training.base_model,
     "heads": cpu_training.heads,
@@ -44,26 +43,24 @@ ON_CPU = {
     "delays": delays.delays,
     "profile": profiles.profile,
 }
-ON_GPU = {"gpu-training": gpu.training, "gpu-sharing": gpu.sharing, "gpu-profile": gpu.profile}
 
 
 def main() -> None:
-    cuda, parts = torch.cuda.is_available(), ON_CPU | ON_GPU
-    parser = argparse.ArgumentParser("make bench ARGS=", description="Speed and memory.")
-    parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)}; default: this device's")
+    parser = argparse.ArgumentParser("make bench ARGS=", description="Speed and memory on a CPU.")
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each program gets")
     arguments = parser.parse_args()
-    chosen = arguments.parts or list(ON_GPU if cuda else ON_CPU)
-    possible = list(parts if cuda else ON_CPU)
-    if not set(chosen) <= set(possible) or arguments.rounds < 1:
-        parser.error(f"give at least one round, and parts out of: {', '.join(possible)}")
-    devices = [Hardware(torch.device(name), "fp32").name for name in ["cpu", "cuda"][: 1 + cuda]]
-    show(
-        "hardware", f"{', '.join(devices)}; {cpu_training.THREADS} cores; torch {torch.__version__}"
-    )
+    chosen = arguments.parts or list(PARTS)
+    if not set(chosen) <= PARTS.keys() or arguments.rounds < 1:
+        parser.error(
+            f"give at least one round, and parts out of: {', '.join(PARTS)}; a GPU is measured by "
+            "`make gpu-check`"
+        )
+    cpu = Hardware(torch.device("cpu"), "fp32").name
+    show("hardware", f"{cpu}; {cpu_training.THREADS} cores; torch {torch.__version__}")
     try:
         for name in chosen:
-            parts[name](arguments.rounds)
+            PARTS[name](arguments.rounds)
     except UserError as error:
         sys.exit(f"error: {error}")
 
