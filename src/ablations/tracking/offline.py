@@ -11,7 +11,8 @@ def advice(runs: Path) -> str | None:
     """Say how to browse and upload a study's offline runs, unless all are synced."""
     together = runs / "wandb"
     apart = sorted(runs.glob(f"*/wandb/{_RUNS}"))
-    linked = _link(apart, together)
+    remove_dangling_links(runs)
+    linked = all(link(runs, folder) for folder in apart)
     if all(any(folder.glob("*.synced")) for folder in (*apart, *_real(together))):
         return None
     patterns = [f"{shlex.quote(str(together))}/{_RUNS}"] if any(together.glob(_RUNS)) else []
@@ -25,19 +26,22 @@ def advice(runs: Path) -> str | None:
     )
 
 
+def link(runs: Path, folder: Path) -> bool:
+    """Link a run into the one folder for `wandb leet`. Return False if links cannot be made."""
+    with suppress(OSError):
+        (runs / "wandb").mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            (runs / "wandb" / folder.name).symlink_to(Path("..", *folder.parts[-3:]))
+        return True
+    return False
+
+
+def remove_dangling_links(runs: Path) -> None:
+    with suppress(OSError):
+        for path in (runs / "wandb").glob(_RUNS):
+            if not path.exists():
+                path.unlink()
+
+
 def _real(together: Path) -> list[Path]:
     return [folder for folder in together.glob(_RUNS) if not folder.is_symlink()]
-
-
-def _link(folders: list[Path], together: Path) -> bool:
-    """Link the runs into one folder for `wandb leet`. Return False if links cannot be made."""
-    with suppress(OSError):
-        for link in together.glob(_RUNS):
-            if not link.exists():
-                link.unlink()
-        for folder in folders:
-            together.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                (together / folder.name).symlink_to(Path("..", *folder.parts[-3:]))
-        return True
-    return not folders

@@ -15,6 +15,7 @@ from ablations.store import archives
 from ablations.store.files import write_text
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record, Study, logged_name
+from ablations.tracking import offline
 from ablations.tracking.service import ARCHIVE, finish_run, never_failing, start_run, within
 
 STOPPED = "it was stopped from W&B"
@@ -49,6 +50,8 @@ class WandbRun:
                 resume="allow",
                 id=None if has_agent else self._lasting_id(),
             )
+            if self.run and self.run.offline:
+                offline.link(Study(job.study).runs, Path(self.run.dir).parent)
 
     def _lasting_id(self) -> str:
         return self._id_file.read_text() if self._id_file.exists() else self._new_id()
