@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import platformdirs
+from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ablations.errors import UserError
@@ -29,6 +30,19 @@ def cache_folder() -> Path:
 def is_plain_name(name: str) -> bool:
     """Return whether `name` can name one folder that is not hidden."""
     return name.isprintable() and name[:1] not in ("", ".") and not set(name) & set("/\\")
+
+
+def is_held(lock: FileLock) -> bool:
+    """Return whether any process holds the lock."""
+    if not Path(lock.lock_file).exists():
+        return False
+    try:
+        with lock.acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+    except PermissionError:  # a study that we may only read
+        return False
 
 
 def is_valid_zip(path: Path) -> bool:

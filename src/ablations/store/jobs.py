@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from pydantic import BaseModel, ConfigDict
 
 from ablations.config.identity import RECIPE
 from ablations.config.schema import Config
-from ablations.store.files import atomic_write, write_text
+from ablations.store.files import atomic_write, is_held, write_text
 from ablations.store.records import Failure, Record, Study
 
 
@@ -85,19 +85,10 @@ class Job(BaseModel):
             )
 
     def lock(self) -> FileLock:
-        """Hold this to train or score the weights. The system frees it if its holder dies."""
-        return FileLock(self.weights.with_name("lock"))
+        return Study(self.study).weights_lock(self.weights_id)
 
     def is_locked(self) -> bool:
-        if not self.weights.parent.exists():
-            return False
-        try:
-            with self.lock().acquire(blocking=False):
-                return False
-        except Timeout:
-            return True
-        except PermissionError:  # a study that we may only read
-            return False
+        return is_held(self.lock())
 
     def outcome(self) -> Record | Failure | None:
         """Return how the run ended."""
@@ -184,3 +175,16 @@ class Job(BaseModel):
         """These files are for show, so a full disk is left to be noticed elsewhere."""
         with suppress(OSError), (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(f"\n{line}")  # the break goes first, in case the last line was cut off
+
+
+def begun_job(study: Study, run_id: str) -> Job | None:
+    """Return the job as it was last begun, under the name that its study has now."""
+    with suppress(FileNotFoundError, ValueError):
+        job = Job.model_validate_json((study.runs / run_id / "job.json").read_bytes())
+        return job.model_copy(update={"study": study.name})
+    return None
+
+
+def begun_jobs(study: Study) -> list[Job]:
+    paths = sorted(study.runs.glob("*/job.json"))
+    return [job for path in paths if (job := begun_job(study, path.parent.name))]

@@ -232,6 +232,14 @@ class Study:
     def weights(self, run_id: str) -> Path:
         return self.runs / run_id / _WEIGHTS
 
+    def removed_weights(self, run_id: str) -> Path:
+        """This file stands where the user has removed a finished run's weights."""
+        return self.weights(run_id).with_suffix(".removed")
+
+    def weights_lock(self, run_id: str) -> FileLock:
+        """Hold this to train or score the weights. The system frees it if its holder dies."""
+        return FileLock(self.weights(run_id).with_name("lock"))
+
     def has_weights(self) -> bool:
         return any(self.runs.glob(f"*/{_WEIGHTS}"))
 
@@ -281,11 +289,14 @@ class Study:
         write_json(self.results / "study.json", base)
 
     def save_grid(self, grid: Grid) -> None:
-        write_json(self.results / "sweeps" / f"{grid.name}.json", grid)
+        write_json(self.grid_path(grid.name), grid)
+
+    def grid_path(self, name: str) -> Path:
+        return self.results / "sweeps" / f"{name}.json"
 
     def extend_grid(self, grid: Grid) -> None:
         """Save it, keeping the variants and seeds that a stored one of its name lists."""
-        old = read_if_valid(self.results / "sweeps" / f"{grid.name}.json", Grid) or grid
+        old = read_if_valid(self.grid_path(grid.name), Grid) or grid
         variants = [*old.variants, *(new for new in grid.variants if new not in old.variants)]
         seeds = sorted({*old.seeds, *grid.seeds})
         self.save_grid(old.model_copy(update={"variants": variants, "seeds": seeds}))

@@ -8,7 +8,7 @@ from ablations.config.changes import apply_changes, read_changes
 from ablations.config.schema import Config
 from ablations.errors import RunFailed, UserError
 from ablations.store import sharing
-from ablations.store.jobs import Job
+from ablations.store.jobs import Job, begun_jobs
 from ablations.store.records import Failure, Outcome, Record, Study
 from ablations.store.settling import read_rules
 from ablations.store.staleness import current, current_base
@@ -72,10 +72,7 @@ def stored_jobs(study: Study) -> list[Job]:
             with suppress(UserError):
                 point = variant(base.written, [c for some in changes for c in some])
                 configs += [point.with_seed(seed) for seed in search.seeds or [point.seed]]
-    begun = []
-    for path in sorted(study.runs.glob("*/job.json")):
-        with suppress(ValueError):
-            begun.append(Job.model_validate_json(path.read_bytes()))
+    begun = begun_jobs(study)
     is_current = (
         j for j in begun if (j.fingerprint, j.code) == (base.fingerprint, base.code_of(j.config))
     )
