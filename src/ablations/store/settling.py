@@ -47,11 +47,25 @@ def read_rules(study: Study) -> dict[Config, Rule]:
 def extend_rules(study: Study, rules: dict[Config, Rule]) -> None:
     """Store the rules. A look that was once planned still counts, and a seed stays given."""
     with study.lock():
-        stored, base = read_rules(study), study.base().config
-        rows = []
+        stored, merged = read_rules(study), {}
         for variant in stored | rules:
             both = [each[variant] for each in (stored, rules) if variant in each]
             looks = sorted({look for rule in both for look in rule.looks})
-            seeds = max(rule.seeds for rule in both)
-            rows.append(_Row(changes=variant_changes(base, variant), looks=looks, seeds=seeds))
-        write_json(study.results / _NAME, _Settling(rows=rows))
+            merged[variant] = Rule(looks=looks, seeds=max(rule.seeds for rule in both))
+        _write_rules(study, merged)
+
+
+def forget_rule(study: Study, variant: Config) -> None:
+    """Drop the rule of a variant that is gone. Hold the study's lock."""
+    rules = read_rules(study)
+    if rules.pop(variant, None):
+        _write_rules(study, rules)
+
+
+def _write_rules(study: Study, rules: dict[Config, Rule]) -> None:
+    base = study.base().config
+    rows = [
+        _Row(changes=variant_changes(base, variant), looks=rule.looks, seeds=rule.seeds)
+        for variant, rule in rules.items()
+    ]
+    write_json(study.results / _NAME, _Settling(rows=rows))

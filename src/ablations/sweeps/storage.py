@@ -1,11 +1,12 @@
 """Optuna's storage, a journal in the study's folder or a database, and the grids' view in it."""
 
+import json
 import logging
 import re
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.storages import BaseStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.study import StudyDirection
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from ablations.config.identity import digest, format_value, run_id
 from ablations.errors import UserError, require
@@ -44,6 +45,57 @@ def open_journal(path: Path) -> BaseStorage:
     return JournalStorage(JournalFileBackend(str(path), lock))
 
 
+def forget_runs(study: Study, run_ids: Collection[str]) -> None:
+    """Take the runs' trials out of the journal.
+
+    Optuna deletes only whole studies, so each study that has such a trial is made anew without it.
+    """
+    if not run_ids or not (journal := journal_of(study)).exists():
+        return
+    _silence_optuna()
+    with _lock_of(study):
+        storage = _open_or_replace(journal)
+        for name in optuna.get_all_study_names(storage):
+            old = optuna.load_study(study_name=name, storage=storage)
+            trials, direction = old.trials, old.direction
+            kept = [trial for trial in trials if _runs_of(trial).isdisjoint(run_ids)]
+            if len(kept) == len(trials):
+                continue
+            optuna.delete_study(study_name=name, storage=storage)
+            # Earlier releases marked a draw that counts with its number, which is about to change.
+            kept = [t for t in kept if t.user_attrs.pop("turn", None) in (None, t.number)]
+            if kept:
+                new = optuna.create_study(storage=storage, study_name=name, direction=direction)
+                new.add_trials(kept)
+
+
+def _runs_of(trial: FrozenTrial) -> set[str]:
+    """A search's trial stands for a run with each seed, and a grid's for one run."""
+    attrs = trial.user_attrs
+    return (
+        set(json.loads(attrs["trial"])["runs"]) if "trial" in attrs else {attrs.get("run_id", "")}
+    )
+
+
+def _lock_of(study: Study) -> FileLock:
+    return FileLock(study.runs / "optuna.lock")
+
+
+def _silence_optuna() -> None:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+
+
+def _open_or_replace(journal: Path) -> BaseStorage:
+    with suppress(ValueError, KeyError):
+        storage = open_journal(journal)
+        if journal.read_bytes()[-1:] in (b"", b"\n"):
+            return storage
+    log.warning("%s is damaged, and is made again from the records", journal)
+    journal.replace(journal.with_suffix(".damaged"))
+    return open_journal(journal)
+
+
 def require_driver(url: str) -> None:
     if url.startswith("postgresql+psycopg:"):
         require("psycopg", "psycopg[binary]", "--storage with PostgreSQL")
@@ -60,12 +112,11 @@ class AskAndTellStudy(optuna.Study):
 class Storage:
     def __init__(self, plan: Plan, url: str | None) -> None:
         """A URL that does not work is refused here, and nothing is written under the study."""
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        _silence_optuna()
         self._runs, self._journal = plan.study.runs, journal_of(plan.study)
         self.is_shared = url is not None
         self.name = _without_password(url) if url else str(self._journal)
-        self.lock = FileLock(self._runs / "optuna.lock")
+        self.lock = _lock_of(plan.study)
         """This keeps out the other commands that see this disk."""
         self.backend: Any = self._connect(url) if url else None
         # A database may serve many studies, of which some share a name but not a base.
@@ -89,7 +140,7 @@ class Storage:
     def load_study(self, name: str, *, maximize: bool) -> AskAndTellStudy:
         """Load the study, which is created if it is new."""
         with self.lock:
-            self.backend = self.backend or self._open_journal()
+            self.backend = self.backend or _open_or_replace(self._journal)
         name = self._prefix + name
         direction = StudyDirection.MAXIMIZE if maximize else StudyDirection.MINIMIZE
         _retrying(
@@ -140,15 +191,6 @@ class Storage:
                 f"--storage {self.explain(error)}; give a URL that works, such as {example}"
             ) from None
 
-    def _open_journal(self) -> BaseStorage:
-        with suppress(ValueError, KeyError):
-            storage = open_journal(self._journal)
-            if self._journal.read_bytes()[-1:] in (b"", b"\n"):
-                return storage
-        log.warning("%s is damaged, and is made again from the records", self._journal)
-        self._journal.replace(self._journal.with_suffix(".damaged"))
-        return open_journal(self._journal)
-
 
 class GridViews:
     """Each grid as an Optuna study, with a trial for each run.
@@ -194,7 +236,7 @@ class _GridView:
             key: CategoricalDistribution(each) for key, each in choices.items()
         }
         self._space["seed"] = IntDistribution(0, max(job.config.seed for job in jobs))
-        self._home = storage.home
+        self._home, self._is_shared = storage.home, storage.is_shared
         # Optuna refuses changed choices, so an edited sweep file gets a study of its own.
         self._study = storage.load_study(f"{name}-{digest(choices, 6)}", maximize=True)
         complete = self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
@@ -218,10 +260,9 @@ class _GridView:
 
     def _open_trial(self, job: Job) -> int | None:
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-            if (trial.user_attrs.get("run_id"), trial.user_attrs.get("home")) == (
-                job.id,
-                self._home,
-            ):
+            # A journal's trials are all this disk's, also after the study has moved to another.
+            is_ours = not self._is_shared or trial.user_attrs.get("home") == self._home
+            if is_ours and trial.user_attrs.get("run_id") == job.id:
                 return trial.number
         return None
 

@@ -62,9 +62,12 @@ def _weights_path(study: Study, record: Record) -> Path:
 def _weights_absent(study: Study, record: Record) -> UserError:
     changes = variant_changes(study.base().config, record.config) | {"seed": record.config.seed}
     words = " ".join(f"{key}={format_value(value)}" for key, value in changes.items())
+    path = _weights_path(study, record)
+    problem = "is absent or damaged; copy it from the machine that trained it, or delete"
+    if study.removed_weights(path.parent.name).exists() and not path.exists():
+        problem = "was removed with `ablations remove --weights-only`; to get weights, delete"
     return UserError(
-        f"{_weights_path(study, record)} is absent or damaged; copy it from the machine that "
-        f"trained it, or delete {study.results / 'records' / record.id}.json and train that run "
+        f"{path} {problem} {study.results / 'records' / record.id}.json and train that run "
         f"({words}) again, with its sweep or with `ablations train`"
     )
 
