@@ -1,9 +1,11 @@
-"""A server for the reports and for Optuna's dashboards, which answers this machine alone."""
+"""A server for the live pages, the reports and Optuna's dashboards, for this machine alone."""
 
 import errno
+import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from socketserver import ThreadingMixIn
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -11,7 +13,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ablations.errors import UserError
-from ablations.reports import outputs
+from ablations.reports import live, outputs
 from ablations.store.records import Study
 from ablations.tracking import summary
 
@@ -19,63 +21,89 @@ _HOST, _PORT = "127.0.0.1", 8080
 _OUR_NAMES = (_HOST, "localhost", "::1")
 
 Links = dict[str, dict[str, str]]  # for each study, its addresses by their names
+OptunaApp = Callable[[Study], WSGIApplication | None]
 
 
 @contextmanager
 def serving(
-    studies: Sequence[Study],
-    port: int | None,
-    optuna_apps: Mapping[str, WSGIApplication],
-    table1: outputs.Table1Section,
+    study: str | None, port: int | None, optuna_app: OptunaApp, table1: outputs.Table1Section
 ) -> Iterator[tuple[str, Links]]:
-    """Serve the studies, and yield the first page's address and each study's links.
-
-    Optuna's dashboard expects to be at the root, so each of `optuna_apps` has a port of its own.
-    """
-    links: Links = {}
-    reports = _Reports(studies, links, table1)
-    for study in studies:
-        reports.refresh(study)
+    """Serve a study, or all that there are or will be. Yield the address and each study's links."""
     with ExitStack() as stack:
-        first_port = _PORT if port is None else port
-        address, next_port = _start(stack, reports, first_port, or_any=port is None)
+        pages = _Pages(study, table1)
+        address, next_port = _start(
+            stack, pages, _PORT if port is None else port, or_any=port is None
+        )
         started: dict[WSGIApplication, str] = {}
-        for study in studies:
-            links[study.name] = {"report": f"{address}/{quote(study.name)}/report.html"}
-            if app := optuna_apps.get(study.name):
-                if app not in started:
-                    started[app], next_port = _start(stack, app, next_port, or_any=True)
-                links[study.name]["Optuna"] = f"{started[app]}/dashboard"
-            links[study.name] |= summary.links(study.runs)
-        yield address, links
+        lock = threading.Lock()
+
+        def links(study: Study) -> dict[str, str]:
+            """Optuna's dashboard expects to be at the root, so each has a port of its own."""
+            nonlocal next_port
+            folder = f"{address}/{quote(study.name)}"
+            found = {"live": f"{folder}/", "report": f"{folder}/report.html"}
+            with lock:
+                if app := optuna_app(study):
+                    if app not in started:
+                        started[app], next_port = _start(stack, app, next_port, or_any=True)
+                    found["Optuna"] = f"{started[app]}/dashboard"
+            return found | summary.links(study.runs)
+
+        pages.links = links
+        yield address, {each.name: links(each) for each in Study.existing(study)}
 
 
-class _Reports:
-    """A WSGI application that serves the list of studies and their reports, and no other file."""
+class _Pages:
+    """A WSGI application that serves the studies' live pages and reports, and no other file."""
 
-    def __init__(
-        self, studies: Sequence[Study], links: Links, table1: outputs.Table1Section
-    ) -> None:
-        self._studies = {f"/{study.name}/report.html": study for study in studies}
-        self._links, self._table1, self._lock = links, table1, threading.Lock()
-
-    def refresh(self, study: Study) -> None:
-        with self._lock:  # matplotlib's style is shared by all threads
-            if not outputs.is_current(study):
-                outputs.write_report(outputs.write_tables(study), self._table1)
+    def __init__(self, study: str | None, table1: outputs.Table1Section) -> None:
+        self._only, self._table1, self._drawing = study, table1, threading.Lock()
+        self._live: dict[str, live.LiveStudy] = {}
+        self.links: Callable[[Study], dict[str, str]] = lambda _: {}
 
     def __call__(self, environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
         path = environ["PATH_INFO"].encode("latin-1").decode(errors="replace")
-        if path == "/":
-            index = outputs.render("index.html", studies=self._links)
-            return _answer(start, "200 OK", index.encode(), "html")
-        if (study := self._studies.get(path)) is None:
-            return _answer(start, "404 Not Found", b"There is no such report.")
+        name, _, file = path.removeprefix("/").rpartition("/")
+        if path == "/plotly.js":
+            return _answer(start, "200 OK", _plotly(), "text/javascript")
         try:
-            self.refresh(study)
-            return _answer(start, "200 OK", outputs.report_path(study).read_bytes(), "html")
+            studies = Study.existing(self._only)
+            # The first page follows whichever study is being worked on.
+            chosen = [s for s in studies if s.name == name] if name else [live.latest(studies)]
+            match chosen, file:
+                case [study], "":
+                    page = outputs.render("index.html", state=self._state(study, studies))
+                    return _answer(start, "200 OK", page.encode(), "text/html")
+                case [study], "state.json":
+                    state = json.dumps(self._state(study, studies))
+                    return _answer(start, "200 OK", state.encode(), "application/json")
+                case [study], "report.html" if name:
+                    return _answer(start, "200 OK", self._report(study), "text/html")
         except (UserError, OSError) as error:
             return _answer(start, "500 Internal Server Error", f"error: {error}".encode())
+        return _answer(start, "404 Not Found", b"There is no such page.")
+
+    def _state(self, study: Study, studies: Sequence[Study]) -> dict[str, Any]:
+        state = self._live.setdefault(study.name, live.LiveStudy(study)).state()
+        links = {each.name: self.links(each) for each in studies}
+        state["parts"] |= {
+            "heading": live.part("heading", study=study, links=links[study.name]),
+            "others": live.part("others", study=study, studies=links),
+        }
+        return state | {"title": f"{study.name}: ablations"}
+
+    def _report(self, study: Study) -> bytes:
+        with self._drawing:  # matplotlib's style is shared by all threads
+            if not outputs.is_current(study):
+                outputs.write_report(outputs.write_tables(study), self._table1)
+        return outputs.report_path(study).read_bytes()
+
+
+@cache
+def _plotly() -> bytes:
+    from plotly.offline import get_plotlyjs
+
+    return get_plotlyjs().encode()
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -110,7 +138,9 @@ def _start(stack: ExitStack, app: WSGIApplication, port: int, *, or_any: bool) -
     return f"http://{_HOST}:{server.server_port}", (port + 1) % 65536 if port else 0
 
 
-def _answer(start: StartResponse, status: str, body: bytes, kind: str = "plain") -> list[bytes]:
-    headers = {"Content-Type": f"text/{kind}; charset=utf-8", "Content-Length": str(len(body))}
+def _answer(
+    start: StartResponse, status: str, body: bytes, kind: str = "text/plain"
+) -> list[bytes]:
+    headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
     start(status, [*headers.items(), ("Cache-Control", "no-store")])
     return [body]
