@@ -150,6 +150,9 @@ def test_weights_alone_go_for_all_that_use_them_and_the_runs_stay_finished():
     assert list(plan.study.runs.glob("*/weights.ckpt")) == [plan.jobs[0].weights]
     assert unfinished(plan, retry=True) == []
     assert listed("heads=1", removal.of_weights).is_empty
+    wider = {"method": "grid", "parameters": BEAMS["parameters"] | {"decode.beam": {"value": 9}}}
+    with pytest.raises(UserError, match="was removed with"):
+        planned(wider, study="s", seeds=1).jobs[-1].begin()
 
 
 def test_another_study_keeps_the_runs_that_it_shares():
@@ -281,11 +284,24 @@ def test_stale_runs_go_unless_they_are_in_progress():
     assert {path.name for path in plan.study.runs.glob("*/")} == {*kept, old[2].id}
 
 
+def test_an_edit_of_a_plug_in_makes_only_its_own_runs_stale(own_parts):
+    plan = trained({"method": "grid", "parameters": {"train.loss": {"value": "z_loss:ZLoss"}}})
+    assert removal.of_stale_runs(plan.study).is_empty
+    with Path("z_loss.py").open("a") as file:
+        file.write("\nEDITED = True\n")
+    removal.delete(removal.of_stale_runs(plan.study))
+    assert [*plan.study.records()] == [path.name for path in plan.study.runs.glob("*/")]
+    assert [*plan.study.records()] == [plan.jobs[0].id]
+
+
 def test_status_counts_shared_weights_once():
     trained(BEAMS)
+    Path("runs/s").symlink_to(Path("runs/s").rename("scratch").resolve())
     status = json.loads(cli("status", "--json"))
     (usage,) = status["studies"]
-    files = [path for path in Path().rglob("*") if path.is_symlink() or path.is_file()]
+    files = [
+        path for top in ("results", "scratch") for path in Path(top).rglob("*") if path.is_file()
+    ]
     assert usage["disk_bytes"] == sum(path.lstat().st_size for path in files)
     assert usage["weights_bytes"] // 1000 == 200
     assert [run["disk_bytes"] // 100_000 for run in status["runs"]] == [1, 1, 0]

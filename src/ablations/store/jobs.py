@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ablations.config.identity import RECIPE
 from ablations.config.schema import Config
+from ablations.errors import UserError
 from ablations.store.files import atomic_write, is_held, write_text
 from ablations.store.records import Failure, Record, Study
 
@@ -119,8 +120,20 @@ class Job(BaseModel):
         Study(self.study).save_failure(failure)
         return failure
 
+    def refuse_removed_weights(self) -> None:
+        """A finished run is not trained again just because another run needs its weights."""
+        study = Study(self.study)
+        is_removed = study.removed_weights(self.weights_id).exists() and not self.weights.exists()
+        if is_removed and study.record(self.weights_id):
+            raise UserError(
+                f"{self.name} needs {self.weights}, which was removed with `ablations remove "
+                f"--weights-only`; delete {study.results / 'records' / self.weights_id}.json to "
+                "train it again"
+            )
+
     def begin(self, extensions: bytes = b"") -> None:
         """Forget how an earlier attempt ended, and store the job for `status` and for its ranks."""
+        self.refuse_removed_weights()
         Study(self.study).forget_failure(self.id)
         for name in ("progress.json", "warnings", self.extensions.name):
             (self.folder / name).unlink(missing_ok=True)
