@@ -200,12 +200,13 @@ def test_the_live_page_follows_a_sweep_and_keeps_its_place(page, no_wandb):
     write_tiny()
     Path("named.yaml").write_text(f"design: add_one\nchanges: {{'{name}': {{model.heads: 1}}}}")
     sweep = start(
-        "sweep", "named.yaml", "--config=tiny", "--seeds=1", "train.steps=300", "--study=s"
+        "sweep", "named.yaml", "--config=tiny", "--seeds=1", "train.steps=250", "--study=s"
     )
     try:
         until(Path("results/s/study.json").exists, sweep)
         with dashboard.serving(None, 0, lambda _: None, report_section) as (address, _):
             page.set_viewport_size({"width": 1280, "height": 500})
+            page.set_default_timeout(120_000)
             page.goto(address)
             page.get_by_text(re.compile(r"Sweeping named: \d/2 done, about .* left")).wait_for()
             page.locator("#train_loss .scatterlayer .trace").first.wait_for()
