@@ -211,8 +211,11 @@ class _CompiledPlainTransformer(plain_loop.PlainTransformer):
 
 def _plain_rate(size: Size, compiled: bool) -> float:
     model = _CompiledPlainTransformer if compiled else plain_loop.PlainTransformer
+    work = _workload(size, _set_up(size)[0])
     with patch.object(plain_loop, "PlainTransformer", model):
-        return plain_loop.tokens_per_second(_workload(size, _set_up(size)[0]))
+        if compiled:  # any batch may bring a shape to compile for, and this loop would time that
+            plain_loop.tokens_per_second(work)
+        return plain_loop.tokens_per_second(work)
 
 
 def profile(size: Size) -> None:
