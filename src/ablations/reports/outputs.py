@@ -159,7 +159,7 @@ def _hash_of_inputs(study: Study) -> str:
     paths = [*study.results.rglob("[!.]*.json"), *SHARED_TABLE1.glob("*.json")]
     paths = [path for path in paths if study.results / "evaluations" not in path.parents]
     code = [read_code(name) for name in sorted(study.base().plugins)]
-    digest = hashlib.sha256(f"{version('ablations')}{code or ''}".encode())
+    digest = hashlib.sha256(f"{version('ablations')}{study.name}{code or ''}".encode())
     for path in sorted(paths):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -15,6 +15,7 @@ from ablations.launch.ranks import STOPPED, TAKEN
 from ablations.launch.slots import choose_slots
 from ablations.launch.slurm import SlurmExecutor
 from ablations.store import sharing
+from ablations.store.activity import announcing
 from ablations.store.jobs import Job
 from ablations.store.records import Failure, Record
 from ablations.store.trials import score_of
@@ -80,11 +81,15 @@ def run_sweep(
     if executor is None:
         return set()
     searches = [SearchDriver(plan, search, storage, options) for search in plan.searches]
-    with closing(executor), SweepProgress(console, plan, queue, executor) as progress:
+    with (
+        announcing(plan.study, [*plan.sweeps, *(n for j in queue for n in j.sweeps)]) as announce,
+        closing(executor),
+        SweepProgress(console, plan, queue, executor) as progress,
+    ):
         coordinator = _Coordinator(
             plan, options, queue, executor, grids, searches, progress, set(tried), may_pause
         )
-        coordinator.run(after_round)
+        coordinator.run(after_round, announce)
     if troubles := [search.trouble for search in searches if search.trouble]:
         raise RunFailed(f"{troubles[0]}; fix that, and the same command carries on")
     return coordinator.ended - set(tried)
@@ -109,11 +114,12 @@ class _Coordinator:
     pruned: set[str] = field(default_factory=set)
     giving_up: bool = False
 
-    def run(self, after_round: Callable[[], None]) -> None:
+    def run(self, after_round: Callable[[], None], announce: Callable[..., None]) -> None:
         self._drop_reached_grids()
         self._take_over()
         watching = any(search.pruner for search in self.searches)
         while not self.giving_up and (self._fill() or self._take_over()):
+            announce(self.executor.running, self.progress.update())
             round_before = self._round()
             for job, ending in self.executor.wait(0.1 if watching else 0.5):
                 self._end(job, ending)
@@ -123,7 +129,6 @@ class _Coordinator:
                 return
             self._review()
             self._make_way()
-            self.progress.update()
             if self._round() not in (round_before, None):
                 if not self.giving_up:
                     self._fill()  # so that no slot waits for the table

@@ -104,7 +104,8 @@ class SweepProgress:
         done = self._total - len(self._left)
         self._say(f"[{done}/{self._total}] {job.name}: {result} ({duration(seconds)})")
 
-    def update(self) -> None:
+    def update(self) -> str:
+        """Redraw the bars, and return the line on all the runs."""
         shown = self._executor.running[:_MOST_SHOWN]
         points = {job.id: job.progress() for job in shown}
         notes = {run_id: _note(self._left[run_id], point) for run_id, point in points.items()}
@@ -120,6 +121,7 @@ class SweepProgress:
         if due and not self._console.is_terminal:
             self._say("; ".join([whole, *(f"{self._left[i].name} {n}" for i, n in notes.items())]))
             self._last_line = time.monotonic()
+        return whole
 
     def _time_left(self, points: dict[str, dict[str, float]]) -> str:
         """Scale the pace so far by the size of each set of weights that is still to be trained."""

@@ -149,6 +149,8 @@ def preflight(plan: Plan, *, retry: bool) -> None:
     jobs = unfinished(plan, retry=retry)
     offers = sharing.offers(jobs)
     for job in jobs:
+        if job.id not in offers:
+            job.refuse_removed_weights()
         # An unfinished run that has a record only lacks test scores, which need its weights.
         if plan.study.record(job.id) and not (job.weights.exists() or job.id in offers):
             raise UserError(
