@@ -33,7 +33,7 @@ tables: $(INSTALLED) ## Rebuild the tables from records [STUDY= ARGS=]
 complexity: $(INSTALLED) ## Measure Table 1 [STUDY= ARGS=]
 	@$(BIN)/ablations complexity $(call option,--study,STUDY) $(ARGS)
 
-dashboard: $(INSTALLED) ## Serve the report and Optuna's dashboard on loopback [STUDY= ARGS=]
+dashboard: $(INSTALLED) ## Serve the live page, the report and Optuna's dashboard [STUDY= ARGS=]
 	@$(BIN)/ablations dashboard $(call option,--study,STUDY) $(ARGS)
 
 test: $(INSTALLED) ## Run the tests [ARGS=]

@@ -43,7 +43,8 @@ def test_commands_take_the_same_options(released):
     now = pins.options()
     for command in ("tables", "compare"):
         now[command]["--margin"][0] = str(choose_metric().margin)
-    now["tables"]["--study"][2] = False  # it may be repeated since
+    for command in ("tables", "status", "dashboard", "pull"):  # their --study may now be repeated
+        now[command]["--study"][2] = False
     for command, options in released["options"].items():
         assert {name: now[command].get(name) for name in options} == options
 

@@ -156,7 +156,7 @@ def load_model(study: str, variant: str = "base", seed: int | None = None) -> "T
 
     `variant` is named as in the table, or is a run's id. The default seed is its lowest.
     """
-    from ablations.reports.variants import find
+    from ablations.reports.lookup import find
     from ablations.training.finished import load_module
 
     (found,) = find([variant if seed is None else f"{variant} seed={seed}"], study)
@@ -267,7 +267,8 @@ def check_metric(plan: Plan, metric: Metric) -> None:
     if metric.code:
         try_out(metric, plan.base.config.data)
     if metric.name not in ("bleu", "ppl") and plan.study.exists():
-        from ablations.reports.variants import gather, with_scores
+        from ablations.reports.run_scores import with_scores
+        from ablations.reports.variants import gather
 
         with_scores(plan.study, gather(plan.study), "dev", metric)
 

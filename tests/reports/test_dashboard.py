@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,17 +14,14 @@ from urllib.parse import urlsplit
 import optuna
 import pytest
 from commands import start, until, write_tiny
-from studies import add_record, full_study, planned
+from studies import add_record, planned
 
 from ablations import UserError
 from ablations.cli import studies
 from ablations.complexity.tabulate import report_section
-from ablations.reports import dashboard, outputs
-from ablations.reports.results import tabulate
+from ablations.reports import dashboard
 from ablations.store.activity import announcing
 from ablations.sweeps.dashboard import optuna_apps
-
-FLAGS = "gpu quic background-networking component-update sync"
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -50,25 +46,6 @@ def plan():
     plan = planned("positions", study="a b&c", seeds=1)
     plan.save()
     return plan
-
-
-@pytest.fixture
-def page():
-    """Yield a page whose `problems` lists script errors, and requests that leave the machine."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        flags = [f"--disable-{flag}" for flag in FLAGS.split()]
-        browser = driver.chromium.launch(executable_path=chromium, args=flags)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.problems = []
-        page.on("pageerror", lambda error: page.problems.append(error))
-        page.on("dialog", lambda dialog: (page.problems.append(dialog), dialog.dismiss()))
-        outside = re.compile(r"^https?://(?!127\.0\.0\.1:)")
-        page.route(outside, lambda route: (page.problems.append(route.request.url), route.abort()))
-        yield page
-        browser.close()
 
 
 def test_only_reports_are_served_and_they_follow_the_records(plan):
@@ -128,41 +105,6 @@ def test_a_storage_takes_the_journals_place_and_cannot_be_changed(plan):
     with pytest.raises(UserError, match="--storage") as refusal:
         studies.dashboard(None, 0, "nonsense://me:secret@127.0.0.1/db")
     assert "secret" not in str(refusal.value)
-
-
-@pytest.mark.slow
-def test_the_report_needs_no_other_file_and_its_tables_sort(page):
-    name = "<img src=x onerror=alert(1)>"
-    study = full_study("d_model", "big", "window", study=name, sentences=20).study
-    outputs.write_report(outputs.write_tables(study), report_section)
-    frame, alone = tabulate(study).frame, shutil.copy(outputs.report_path(study), "alone.html")
-    shutil.rmtree("results")
-    page.goto(Path(alone).resolve().as_uri())
-    assert page.locator("h1").inner_text() == name
-    sections = ["Findings", "Table 3", "Plots", "Differences", "Table 1", "Method", "Provenance"]
-    assert page.locator("h2").all_inner_texts() == sections
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
-    assert page.evaluate(
-        "[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth)"
-    )
-
-    table = page.locator("section", has=page.locator("h2", has_text="Table 3")).locator("table")
-
-    def after_a_click_on(heading):
-        table.get_by_role("button", name=re.compile(f"^{heading}")).click()
-        return [
-            float(text.split()[0]) for text in table.locator("td:has-text('±')").all_inner_texts()
-        ]
-
-    def by(column, **options):
-        return pytest.approx(frame.sort_values(column, **options).bleu.tolist(), abs=0.006)
-
-    assert after_a_click_on("BLEU") == by("bleu")
-    assert after_a_click_on("BLEU") == by("bleu", ascending=False)
-    assert after_a_click_on("BLEU") == pytest.approx(frame.bleu.tolist(), abs=0.006)
-    assert after_a_click_on("ΔBLEU") == by("delta_bleu")  # signed, and base's blank comes last
-    assert after_a_click_on("cost")[-1] == pytest.approx(frame.bleu[3], abs=0.006)  # big's minutes
-    assert not page.problems
 
 
 @pytest.mark.slow

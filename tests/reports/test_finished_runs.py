@@ -16,7 +16,7 @@ from ablations import UserError
 from ablations.cli.app import app
 from ablations.data.prepared import dev_set_of
 from ablations.reports import plots
-from ablations.reports.variants import find
+from ablations.reports.lookup import find
 from ablations.store.records import Study
 from ablations.training.finished import load_module, maps_of
 from ablations.training.scoring import translate

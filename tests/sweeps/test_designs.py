@@ -14,8 +14,8 @@ from ablations import UserError, api
 from ablations.config.identity import TUNING_SEED
 from ablations.launch.options import Options
 from ablations.metrics import BLEU
+from ablations.reports.lookup import find
 from ablations.reports.outputs import write_tables
-from ablations.reports.variants import find
 from ablations.store.records import Study
 from ablations.sweeps import states
 from ablations.sweeps.designs import parameters_of

@@ -11,7 +11,9 @@ STUDY_HELP = "The folder under results/. Default: the config's name."
 
 Config = Annotated[str | None, Option(metavar="NAME", help=CONFIG_HELP)]
 StudyName = Annotated[str | None, Option(metavar="NAME", help=STUDY_HELP)]
-EveryStudy = Annotated[str | None, Option(metavar="NAME", help="Default: every study.")]
+EveryStudy = Annotated[
+    list[str] | None, Option(metavar="NAME", help="May be repeated. Default: every study.")
+]
 OneStudy = Annotated[str | None, Option(metavar="NAME", help="Default: the one that fits.")]
 Accelerator = Annotated[AcceleratorName, Option(help="Where to train.")]
 MetricName = Annotated[

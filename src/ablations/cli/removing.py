@@ -16,7 +16,7 @@ from ablations.complexity.tabulate import report_section
 from ablations.config.identity import variant_name, variant_of
 from ablations.config.schema import Config
 from ablations.errors import UserError
-from ablations.reports import outputs, variants
+from ablations.reports import lookup, outputs, run_scores, variants
 from ablations.reports.writers import printable
 from ablations.store.disk import size_of
 from ablations.store.evaluations import Evaluations
@@ -98,7 +98,7 @@ def _find_in(study: Study, name: str) -> Config:
     if labelled:
         names = sorted(f'"{variant_name(study.base().config, each)}"' for each in labelled)
         raise UserError(f'several rows have the label "{name}"; say {" or ".join(names)}')
-    ((_, variant, record),) = variants.find([name], study.name)
+    ((_, variant, record),) = lookup.find([name], study.name)
     start = name.rstrip("/").rpartition("/")[2]
     if record.id.startswith(start) or any(word.startswith("seed=") for word in name.split()):
         raise UserError(
@@ -131,7 +131,7 @@ def _show(listed: Removal, what: str) -> None:
 def _written_splits(study: Study) -> list[str]:
     """Return the sets besides dev whose tables have been asked for."""
     splits = ("test", *Evaluations.names(study.results))
-    return [split for split in splits if outputs.report_path(study, split).exists()]
+    return [s for s in splits if (study.results / f"{outputs.for_split('table3', s)}.csv").exists()]
 
 
 def _rebuild_tables(study: Study, splits: Sequence[str]) -> None:
@@ -140,9 +140,9 @@ def _rebuild_tables(study: Study, splits: Sequence[str]) -> None:
         _delete_table(study, f"{search.name}-importances")
     for split in splits:
         try:
-            variants.studies_scored_on([study], split)
+            run_scores.studies_scored_on([study], split)
         except UserError:
-            outputs.report_path(study, split).unlink()
+            outputs.report_path(study, split).unlink(missing_ok=True)
             for stem in _TABLES:
                 _delete_table(study, outputs.for_split(stem, split))
             for stem in _FOLDERS:

@@ -12,22 +12,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ablations.cli.options import Json, Margin, MetricName, OneStudy
+from ablations.cli.options import EveryStudy, Json, Margin, MetricName, OneStudy
 from ablations.errors import UserError
 from ablations.launch.options import AcceleratorName
 
 app = typer.Typer()
 log = logging.getLogger(__name__)
 
-SeveralStudies = Annotated[
-    list[str] | None, Option(metavar="NAME", help="May be repeated. Default: every study.")
-]
 Split = Annotated[str, Option(metavar="SET", help="dev, test, or a set that `evaluate` scored.")]
 
 
 @app.command()
 def tables(
-    study: SeveralStudies = None,
+    study: EveryStudy = None,
     split: Split = "dev",
     metric: MetricName = "bleu",
     margin: Margin = None,
@@ -37,7 +34,7 @@ def tables(
     from ablations.complexity.tabulate import folders
     from ablations.reports.metric_choice import choose_metric
     from ablations.reports.rescoring import MissingTranslations
-    from ablations.reports.variants import studies_scored_on
+    from ablations.reports.run_scores import studies_scored_on
     from ablations.store.records import RESULTS, Study
 
     chosen = choose_metric(metric, margin)

@@ -168,9 +168,9 @@ def sweep(
         show_table(searches=True)
         raise
     if not detach:
-        output.conclude(plan.study, list(plan.sweeps), chosen, stderr=json)
-    for line in left:
-        output.console(stderr=json).print(line)
+        output.conclude(plan.study, list(plan.sweeps), chosen, left, stderr=json)
+    elif left:
+        output.console(stderr=json).print(*left, sep="\n")
     if json:
         output.show_json({"study": plan.study.name, "runs": states.describe(states.all_jobs(plan))})
     states.raise_failures(plan)
@@ -257,9 +257,12 @@ def pull(
     from ablations.tracking import remote, service
 
     project = project or service.project()
-    if not (new := remote.pull(project, study)):
-        wanted = f'the study "{study}"' if study else "any study"
-        raise UserError(f'the W&B project "{project}" has no run of {wanted}; name another')
+    new: dict[str, int] = {}
+    for each in [*study] if study else [None]:
+        if not (pulled := remote.pull(project, each)):
+            wanted = f'the study "{each}"' if each else "any study"
+            raise UserError(f'the W&B project "{project}" has no run of {wanted}; name another')
+        new = pulled | new
     for name, count in new.items():
         print(f'Study "{name}": {count} new record(s).')
         if Study(name).exists():

@@ -45,7 +45,7 @@ def translate(
     from ablations.config.text import decode_lines
     from ablations.data.held_out import encode_lines
     from ablations.reports.figures import attention_plots, save_plot
-    from ablations.reports.variants import find
+    from ablations.reports.lookup import find
 
     (found,) = find([run], study)
 
@@ -142,7 +142,8 @@ def _files_and_settings(arguments: Sequence[str]) -> tuple[list[Path], list["Cha
 
 def _chosen_runs(study_name: str | None, variants: Sequence[str]) -> tuple["Study", list["Record"]]:
     """Return the runs of the variants named, or of every row of the table."""
-    from ablations.reports.variants import find, gather, one_of
+    from ablations.reports.lookup import find, one_of
+    from ablations.reports.variants import gather
     from ablations.store.records import Study
 
     if variants:

@@ -224,11 +224,11 @@ def _describe(row: Row) -> str:
         fill("needs: {}", row["to_settle"]),
         row["note"],
     ]
-    return "<br>".join(map(_literal, filter(None, lines)))
+    return "<br>".join(map(literal, filter(None, lines)))
 
 
 def _dots(name: str, xs: Sequence[float], ys: Sequence[float], colour: str) -> Figure:
-    trace = {"type": "scatter", "mode": "markers", "name": _literal(name), "hoverinfo": "text"}
+    trace = {"type": "scatter", "mode": "markers", "name": literal(name), "hoverinfo": "text"}
     return trace | {"x": _plain(xs), "y": _plain(ys), "marker": {"color": colour, "size": 7}}
 
 
@@ -240,10 +240,10 @@ def _line(name: str, xs: Any, ys: Any, colour: str) -> Figure:
 def _figure(traces: list[Figure], title: str, x: str, y: str) -> Figure:
     def axis(name: str) -> Figure:
         style = {"automargin": True, "gridcolor": "#ececec", "zeroline": False}
-        return style | {"title": {"text": _literal(name), "standoff": 6}}
+        return style | {"title": {"text": literal(name), "standoff": 6}}
 
     layout = {
-        "title": {"text": _literal(title), "font": {"size": 13}},
+        "title": {"text": literal(title), "font": {"size": 13}},
         "height": 290,
         "margin": {"l": 10, "r": 10, "t": 32, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12},
@@ -263,11 +263,11 @@ def _make_logarithmic(figure: Figure, axis: str) -> None:
 
 def _ticks(names: Sequence[str]) -> Figure:
     short = [n if len(n) <= _LONGEST_NAME else f"{n[: _LONGEST_NAME - 1]}…" for n in names]
-    return {"tickvals": list(range(len(names))), "ticktext": list(map(_literal, short))}
+    return {"tickvals": list(range(len(names))), "ticktext": list(map(literal, short))}
 
 
-def _literal(text: str) -> str:
-    """Escape a user's text, in which Plotly would read tags."""
+def literal(text: str) -> str:
+    """Escape a user's text. Plotly reads tags in it, and knows no entity for a quotation mark."""
     return html.escape(text, quote=False)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from ablations.errors import UserError
 from ablations.metrics import BLEU, Metric, is_blank, sentence_bleu
 from ablations.reports import formatting
+from ablations.reports.lookup import Found, find
 from ablations.reports.rescoring import read_lines, sources_and_references, text_path
 from ablations.reports.results import (
     SHARED_SEEDS_ONLY,
@@ -19,7 +20,8 @@ from ablations.reports.results import (
     shared_metrics,
     to_frame,
 )
-from ablations.reports.variants import Found, Variant, find, gather, with_scores
+from ablations.reports.run_scores import with_scores
+from ablations.reports.variants import Variant, gather
 from ablations.reports.writers import Table
 from ablations.stats.verdicts import MIN_SEEDS
 

@@ -14,7 +14,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ablations.errors import UserError
 from ablations.reports import live, outputs
-from ablations.store.records import Study
+from ablations.reports.writers import render
+from ablations.store.records import Study, StudyNames
 from ablations.tracking import summary
 
 _HOST, _PORT = "127.0.0.1", 8080
@@ -26,7 +27,7 @@ OptunaApp = Callable[[Study], WSGIApplication | None]
 
 @contextmanager
 def serving(
-    study: str | None, port: int | None, optuna_app: OptunaApp, table1: outputs.Table1Section
+    study: StudyNames, port: int | None, optuna_app: OptunaApp, table1: outputs.Table1Section
 ) -> Iterator[tuple[str, Links]]:
     """Serve a study, or all that there are or will be. Yield the address and each study's links."""
     with ExitStack() as stack:
@@ -56,7 +57,7 @@ def serving(
 class _Pages:
     """A WSGI application that serves the studies' live pages and reports, and no other file."""
 
-    def __init__(self, study: str | None, table1: outputs.Table1Section) -> None:
+    def __init__(self, study: StudyNames, table1: outputs.Table1Section) -> None:
         self._only, self._table1, self._drawing = study, table1, threading.Lock()
         self._live: dict[str, live.LiveStudy] = {}
         self.links: Callable[[Study], dict[str, str]] = lambda _: {}
@@ -72,7 +73,7 @@ class _Pages:
             chosen = [s for s in studies if s.name == name] if name else [live.latest(studies)]
             match chosen, file:
                 case [study], "":
-                    page = outputs.render("index.html", state=self._state(study, studies))
+                    page = render("index.html", state=self._state(study, studies))
                     return _answer(start, "200 OK", page.encode(), "text/html")
                 case [study], "state.json":
                     state = json.dumps(self._state(study, studies))

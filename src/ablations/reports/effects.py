@@ -41,6 +41,8 @@ def _of_a_factorial(results: Results, rows: list[int]) -> Iterator[Effect]:
     base, others = results.base_and_others(rows)
     subsets = {frozenset[str](): base} | {frozenset(results.variants[r].factors): r for r in others}
     names = max((results.variants[row].factors for row in others), key=len)
+    if len(subsets) < 2 ** len(names):  # each effect is a mean over all of them
+        return
     for size, kind in ((1, "main effect"), (2, "interaction")):
         share = 2.0 ** (size - len(names))  # it is a mean over the other changes, on and off
         for chosen in combinations(names, size):

@@ -3,24 +3,24 @@
 It reads only what the runs write anyway, so they do no work for it.
 """
 
-import html
 import math
 import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ablations.config.identity import variant_name, variant_of
 from ablations.config.schema import Config
 from ablations.config.sources import read_code
 from ablations.errors import UserError
-from ablations.reports import outputs
+from ablations.reports.charts import literal
 from ablations.reports.figures import COLOURS
 from ablations.reports.results import Results, tabulate
-from ablations.reports.table3 import differences_table
+from ablations.reports.summary import summary
+from ablations.reports.table3 import rows_table
+from ablations.reports.writers import render
 from ablations.store.activity import Activity, activities
 from ablations.store.jobs import Job, begun_job
 from ablations.store.records import Study
@@ -40,13 +40,14 @@ class Curve(NamedTuple):
 
 
 def table_so_far(results: Results) -> str:
-    """Return the HTML of the study's results so far, in the metric that leads."""
-    return part("table", table=differences_table(replace(results, metrics=results.metrics[:1])))
+    """Return the HTML of the study's answer and its rows, as the report will have them."""
+    table = rows_table(results, results.once_each(), "Each row")
+    return part("table", statements=summary(results), table=table, warnings=results.data_warnings())
 
 
 def part(name: str, **values: Any) -> str:
     """Return the HTML of one of the parts that the page replaces when they change."""
-    return outputs.render(f"live/{name}.html", **values)
+    return render(f"live/{name}.html", **values)
 
 
 class LiveStudy:
@@ -200,8 +201,8 @@ def _figure(key: str, curves: Sequence[Curve], names: Mapping[Config, str]) -> d
                 "x": [point["step"] for point in points],
                 "y": [point[key] for point in points],
                 "uid": f"{order.index(variant)}-{config.seed}-{is_running:d}",
-                "name": _as_text(name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)),
-                "meta": [_as_text(f"{name} seed={config.seed}")],
+                "name": literal(name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)),
+                "meta": [literal(f"{name} seed={config.seed}")],
                 "hovertemplate": "%{meta[0]}<br>step %{x}: %{y:.4~g}<extra></extra>",
                 "legendgroup": str(order.index(variant)),
                 "legendrank": order.index(variant),
@@ -225,8 +226,3 @@ def _figure(key: str, curves: Sequence[Curve], names: Mapping[Config, str]) -> d
         "uirevision": key,  # an update keeps the reader's zoom
     }
     return {"data": traces, "layout": layout}
-
-
-def _as_text(name: str) -> str:
-    """Plotly reads tags in a label, and knows no entity for a quotation mark."""
-    return html.escape(name, quote=False)

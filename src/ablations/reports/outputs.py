@@ -22,7 +22,7 @@ from ablations.reports.table3 import (
     pivots,
     table3,
 )
-from ablations.reports.writers import Table, render, save  # noqa: F401
+from ablations.reports.writers import Table, save
 from ablations.store.files import write_text
 from ablations.store.records import Study
 from ablations.tracking import summary

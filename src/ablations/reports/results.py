@@ -14,7 +14,8 @@ from ablations.config.schema import Config
 from ablations.metrics import BLEU, METRICS, SHIPPED, TER, Metric, is_blank
 from ablations.reports.formatting import Row, decimals_for, rows_of
 from ablations.reports.paper import paper_row
-from ablations.reports.variants import Variant, gather, read_records, with_scores
+from ablations.reports.run_scores import with_scores
+from ablations.reports.variants import Variant, gather, read_records
 from ablations.stats import verdicts
 from ablations.stats.intervals import Sample
 from ablations.store.records import Base, Record, Study

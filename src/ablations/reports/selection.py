@@ -10,8 +10,10 @@ from ablations.config.yaml_files import GROUPS, SWEEPS
 from ablations.errors import UserError, suggest
 from ablations.metrics import Metric
 from ablations.reports.formatting import Row, label, listed
+from ablations.reports.lookup import find, one_of
 from ablations.reports.results import Results, tabulate
-from ablations.reports.variants import Variant, find, one_of, studies_scored_on
+from ablations.reports.run_scores import studies_scored_on
+from ablations.reports.variants import Variant
 from ablations.stats import verdicts
 from ablations.store.records import Study
 

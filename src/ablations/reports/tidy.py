@@ -10,7 +10,8 @@ from ablations.errors import UserError, suggest
 from ablations.metrics import BLEU, METRICS, sentence_bleu
 from ablations.reports.formatting import Row
 from ablations.reports.rescoring import read_lines, text_path
-from ablations.reports.variants import Variant, gather, read_records, studies_scored_on, with_scores
+from ablations.reports.run_scores import studies_scored_on, with_scores
+from ablations.reports.variants import Variant, gather, read_records
 from ablations.store.evaluations import SPLITS, Evaluations
 from ablations.store.records import Record, Study, without_test
 

@@ -1,6 +1,7 @@
 """What a study keeps under `results/<study>/`. Records are the only truth; all else is a view."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -29,6 +30,8 @@ _WEIGHTS = "weights.ckpt"
 
 Name = Annotated[str, Field(pattern=r"^[^/\x00]*[^./\x00][^/\x00]*$")]
 """A name becomes part of a path, and may have come from another machine."""
+
+StudyNames = str | Sequence[str] | None
 
 log = logging.getLogger(__name__)
 
@@ -213,14 +216,15 @@ class Study:
         self.results, self.runs = RESULTS / name, RUNS / name
 
     @staticmethod
-    def existing(name: str | None = None) -> list["Study"]:
-        """Return the study of that name, or all of them."""
-        names = sorted(path.parent.name for path in RESULTS.glob("*/study.json"))
-        if not names:
+    def existing(names: StudyNames = None) -> list["Study"]:
+        """Return the study of that name, those of these names, or all of them."""
+        known = sorted(path.parent.name for path in RESULTS.glob("*/study.json"))
+        if not known:
             raise UserError(f"no study in {RESULTS}/ yet; start one with `ablations sweep heads`")
-        if name is not None and name not in names:
-            raise UserError(f'unknown study "{name}"; {suggest(name, names)}')
-        return [Study(found) for found in names if name in (None, found)]
+        wanted = dict.fromkeys([names] if isinstance(names, str) else names or known)
+        for name in (name for name in wanted if name not in known):
+            raise UserError(f'unknown study "{name}"; {suggest(str(name), known)}')
+        return list(map(Study, wanted))
 
     def exists(self) -> bool:
         return (self.results / "study.json").exists()
