@@ -53,9 +53,9 @@ def test_only_reports_are_served_and_they_follow_the_records(plan):
         report = links["a b&c"]["report"]
         assert address.startswith("http://127.0.0.1:")
         assert f'<a href="{report}">' in get(f"{address}/")[1]
-        assert "0 finished runs" in get(report)[1]
+        assert "Base has no finished run" in get(report)[1]
         add_record(plan, plan.jobs[0])
-        assert "1 finished run" in get(report)[1]
+        assert "over 1 seed" in get(report)[1]
         for name in ("study.json", "../../results/a%20b%26c/study.json"):
             assert get(report.replace("report.html", name))[0] == 404
         assert get(report, Host="elsewhere.example")[0] == 403
