@@ -23,7 +23,6 @@ import pytorch_lightning as pl
 import torch
 from rich.console import Console
 from torch._dynamo.utils import calculate_time_spent
-from torch.utils.benchmark import Timer
 
 from ablations import RunFailed, load_config
 from ablations.config.schema import Config
@@ -35,7 +34,7 @@ from ablations.training.fit import fit
 from ablations.training.hardware import Hardware
 from ablations.training.placement import usable_cores
 from benchmarks import plain_loop
-from benchmarks.measuring import judge, operations_a_token, show
+from benchmarks.measuring import judge, matmul_rate, operations_a_token, show
 from benchmarks.workload import Workload, synthetic, timing_corpus
 
 T = TypeVar("T")
@@ -80,7 +79,7 @@ FULL = Size(
     timed_steps=150,
     profiled_steps=15,
     matrix_side=8192,
-    small_run=_MODEL_S | {"train.steps": 900},
+    small_run=_MODEL_S | {"train.steps": 900, "model.norm": "post", "model.output_gain": 0.5},
     runs_at_once=sorted({min(runs, usable_cores()) for runs in (1, 4, 16)}),
 )
 REHEARSAL = Size(
@@ -119,10 +118,12 @@ def tests(size: Size) -> None:
     show("CUDA tests", ", ".join(f"{count} {outcome}" for outcome, count in tally.counts.items()))
     if status:
         raise RunFailed(f"pytest ended with status {int(status)}")
+    if size.device != "cpu" and not tally.counts["passed"]:
+        raise RunFailed("every test was skipped")
 
 
 class _Tally:
-    """A plug-in for pytest that names each failure at once, in case the time runs out."""
+    """A plug-in for pytest that writes each failure at once, in case the time runs out."""
 
     def __init__(self) -> None:
         self.counts, self._figures = Counter(passed=0), sys.stdout
@@ -131,7 +132,9 @@ class _Tally:
         if report.when == "call" or not report.passed:
             self.counts[report.outcome] += 1
         if report.failed:
-            print(f"  failed: {report.nodeid}", file=self._figures, flush=True)
+            print(
+                f"  failed: {report.nodeid}\n{report.longreprtext}", file=self._figures, flush=True
+            )
 
 
 def eager(size: Size) -> None:
@@ -193,10 +196,7 @@ def _our_rate(size: Size, compiled: bool) -> tuple[float, float]:
 
 def _matmul_rate(size: Size) -> float:
     """Return the operations a second in a large random product."""
-    dtype = torch.bfloat16 if _set_up(size)[1].precision == "bf16" else torch.float32
-    a, b = torch.randn(2, size.matrix_side, size.matrix_side, device=size.device, dtype=dtype)
-    seconds = Timer("a @ b", globals={"a": a, "b": b}).timeit(50).median
-    return 2 * size.matrix_side**3 / seconds
+    return matmul_rate(size.device, _set_up(size)[1].precision, 1, size.matrix_side)
 
 
 class _CompiledPlainTransformer(plain_loop.PlainTransformer):
@@ -265,7 +265,7 @@ class _Profiled(pl.Callback):
 
 
 def sharing(size: Size) -> None:
-    """Train short runs of `multi30k`'s model on the `toy` corpus, more and more of them at once."""
+    """Train short runs with `multi30k`'s layers on the `toy` corpus, more and more at once."""
     config = load_config("toy", size.small_run)
     prepare(config.data)
     for runs in size.runs_at_once:
@@ -280,5 +280,6 @@ def sharing(size: Size) -> None:
         show(
             f"small runs, {runs} at once",
             f"{rate:,.0f} target tokens/s each, {runs * rate:,.0f} in all; "
-            f"{runs * 3600 / seconds:,.0f} runs an hour with start-up and scoring",
+            f"{runs * 3600 / seconds:,.0f} runs an hour of {config.train.steps} steps, with "
+            "start-up and scoring",
         )

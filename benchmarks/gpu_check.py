@@ -14,6 +14,10 @@ from typing import Any, TextIO
 
 from ablations import UserError
 from ablations.launch import ranks
+
+# Some versions of torch start CUDA as their modules are imported, and then no part could fork.
+os.environ |= ranks.FORKING_ENVIRONMENT
+
 from benchmarks import gpu
 from benchmarks.measuring import show
 
@@ -44,7 +48,6 @@ def main() -> None:
     if not set(arguments.parts) <= PARTS.keys():
         parser.error(f"give parts out of: {', '.join(PARTS)}")
     size = gpu.REHEARSAL if arguments.rehearse else gpu.FULL
-    os.environ |= ranks.FORKING_ENVIRONMENT
     if os.environ.get("WANDB_MODE") != "disabled":
         os.environ["WANDB_MODE"] = "offline"
     try:

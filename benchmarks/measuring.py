@@ -45,10 +45,10 @@ def judge(
     show(measure, f"{number}{unit}; target {target}{unit}: {'met' if met else 'MISSED'}")
 
 
-def matmul_rate(device: str, precision: str, threads: int) -> float:
+def matmul_rate(device: str, precision: str, threads: int, size: int = 2400) -> float:
     """Return the operations a second in a large random product, at the best of 30 tries."""
     torch.set_num_threads(threads)
-    size, repeats = (8192, 10) if device == "cuda" else (2400, 1)
+    repeats = 10 if device == "cuda" else 1
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     a, b, c = torch.randn(3, size, size, device=device, dtype=dtype)
     seconds = []

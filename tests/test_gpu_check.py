@@ -32,6 +32,21 @@ def test_every_part_adds_its_figures_to_the_file(tmp_path, no_wandb):
 
 
 @pytest.mark.slow
+def test_the_environment_for_forking_is_set_before_torch_is_imported():
+    program = """
+import os, sys
+def check(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        os._exit(0 if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") else 1)
+sys.addaudithook(check)
+os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+import benchmarks.gpu_check
+sys.exit(2)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_a_part_that_fails_dies_or_hangs_is_reported_and_ends_nothing_else(monkeypatch, capfd):
     monkeypatch.syspath_prepend(ROOT)

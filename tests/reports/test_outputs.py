@@ -139,7 +139,7 @@ def test_every_file_is_the_same_each_time_and_names_stay_text(capsys):
     shutil.rmtree("runs")
     files = rebuilt()
     assert files == rebuilt()
-    assert {"findings.tex", f"pivots/{HOSTILE}.md", "plots/cost.pdf", "plots/curves.png"} < {*files}
+    assert {"table3.tex", f"pivots/{HOSTILE}.md", "plots/cost.pdf", "plots/curves.png"} < {*files}
     page = files["report.html"].decode()
     assert "<img src=x" not in page
     assert "_a&amp;b%&lt;img src=x" in page

@@ -58,7 +58,13 @@ class Simulation:
 
 @pytest.mark.parametrize(
     ("width", "seconds_a_run", "extensions", "rounds"),
-    [(2, 100, b"", 25), (4, 1000, b"", 13), (2, 10, b"", 30), (2, 100, b"callbacks", 30)],
+    [
+        (2, 100, b"", 25),
+        (4, 130, b"", 13),
+        (2, 10, b"", 30),
+        (2, 1000, b"", 30),
+        (2, 100, b"callbacks", 30),
+    ],
 )
 def test_five_equal_runs_leave_no_slot_idle_if_a_pause_is_safe_and_pays(
     monkeypatch, width, seconds_a_run, extensions, rounds

@@ -63,12 +63,13 @@ def test_wider_and_narrower_rows_take_bases_precision(config, used):
 
 
 @pytest.mark.parametrize(("config", "begun_in"), [("quick", "bf16"), ("multi30k", "fp32")])
-def test_a_study_carries_on_in_the_precision_of_its_records(config, begun_in, monkeypatch):
+def test_a_study_carries_on_in_the_precision_of_its_records(config, begun_in, monkeypatch, caplog):
     plan = saved_plan(config)
     add_record(plan, plan.jobs[0], provenance={"precision": begun_in})
     assert precisions(plan) == {begun_in}
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     assert precisions(plan) == {"fp32"}
+    assert ("earlier runs did so in bf16" in caplog.text) == (begun_in == "bf16")
 
 
 def test_a_row_with_a_precision_of_its_own_does_not_decide_for_the_others():

@@ -36,8 +36,8 @@ def remove_variant(name: str, study_name: str | None, *, weights_only: bool, yes
     _remove([partial(listing, study, variant)], what, yes=yes)
 
 
-def remove_stale_runs(study_name: str | None, *, yes: bool) -> None:
-    listings = [partial(removal.of_stale_runs, study) for study in Study.existing(study_name)]
+def remove_stale_runs(names: Sequence[str] | None, *, yes: bool) -> None:
+    listings = [partial(removal.of_stale_runs, study) for study in Study.existing(names)]
     _remove(listings, "the stale runs", yes=yes)
 
 
@@ -72,6 +72,8 @@ def _find(name: str, study_name: str | None) -> tuple[Study, Config]:
     """
     prefix, _, rest = name.partition(":")
     if rest and prefix in {each.name for each in Study.existing()}:
+        if study_name not in (None, prefix):
+            raise UserError(f'"{name}" is not in the study "{study_name}"; name one study')
         name, study_name = rest, prefix
     studies = Study.existing(study_name)
     matches, problems = {}, []

@@ -12,7 +12,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer import Argument, Option
 
-from ablations.cli.options import EveryStudy, Json, OneStudy
+from ablations.cli.options import EveryStudy, Json
 from ablations.errors import UserError
 
 app = typer.Typer()
@@ -50,7 +50,9 @@ def status(
 @app.command()
 def remove(
     variant: Annotated[str | None, Argument(metavar="[VARIANT]")] = None,
-    study: OneStudy = None,
+    study: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Default: the one that fits.")
+    ] = None,
     weights_only: Annotated[
         bool, Option("--weights-only", help="Keep the records, and so the row.")
     ] = False,
@@ -65,10 +67,14 @@ def remove(
     """
     if stale == bool(variant) or (stale and weights_only):
         raise UserError("name one variant, as in `ablations remove heads=4`, or give --stale alone")
+    if variant and len({*(study or ())}) > 1:
+        raise UserError("a variant is removed from one study at a time; give --study once")
     from ablations.cli import removing
 
     if variant:
-        removing.remove_variant(variant, study, weights_only=weights_only, yes=yes)
+        removing.remove_variant(
+            variant, study[0] if study else None, weights_only=weights_only, yes=yes
+        )
     else:
         removing.remove_stale_runs(study, yes=yes)
 

@@ -42,6 +42,10 @@ class Curve(NamedTuple):
 def table_so_far(results: Results) -> str:
     """Return the HTML of the study's answer and its rows, as the report will have them."""
     table = rows_table(results, results.once_each(), "Each row")
+    if "note" in table.cells:  # a planned seed is missing only once the sweep is over
+        table.cells["note"] = table.cells["note"].str.replace(
+            r"(?<=\d) missing", " to come", regex=True
+        )
     return part("table", statements=summary(results), table=table, warnings=results.data_warnings())
 
 
@@ -156,6 +160,8 @@ def _row(job: Job, points: Sequence[Point], names: Mapping[Config, str]) -> dict
     perplexities = [point["dev_ppl"] for point in points if "dev_ppl" in point]
     if not step:
         left = "starting"
+    elif job.pause_mark.exists():
+        left = "paused"
     elif step == steps:
         left = "scoring"
     else:

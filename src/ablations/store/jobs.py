@@ -131,11 +131,16 @@ class Job(BaseModel):
                 "train it again"
             )
 
+    @property
+    def pause_mark(self) -> Path:
+        """This file says that the run has only made way for others, and is about to go on."""
+        return self.folder / "paused"
+
     def begin(self, extensions: bytes = b"") -> None:
         """Forget how an earlier attempt ended, and store the job for `status` and for its ranks."""
         self.refuse_removed_weights()
         Study(self.study).forget_failure(self.id)
-        for name in ("progress.json", "warnings", self.extensions.name):
+        for name in ("progress.json", "warnings", self.extensions.name, self.pause_mark.name):
             (self.folder / name).unlink(missing_ok=True)
         write_text(self.folder / "job.json", self.model_dump_json(), durable=False)
         if extensions:

@@ -119,7 +119,8 @@ class _Coordinator:
         self._take_over()
         watching = any(search.pruner for search in self.searches)
         while not self.giving_up and (self._fill() or self._take_over()):
-            announce(self.executor.running, self.progress.update())
+            paused = (job for job in self.queue if job.id in self.paused)
+            announce([*self.executor.running, *paused], self.progress.update())
             round_before = self._round()
             for job, ending in self.executor.wait(0.1 if watching else 0.5):
                 self._end(job, ending)
@@ -174,6 +175,8 @@ class _Coordinator:
         outcome = job.outcome()
         if job == self.pausing:
             self.pausing = None
+            if outcome:  # it ended before it could pause
+                job.pause_mark.unlink(missing_ok=True)
             if outcome is None and ending == STOPPED:
                 self.progress.pause(job)
                 self.queue.append(job)
@@ -211,6 +214,7 @@ class _Coordinator:
         if job and job.id not in self.paused and self.executor.can_start(self.queue[0]):
             self.pausing = job
             self.paused.add(job.id)
+            job.pause_mark.touch()
             self.executor.stop(job)
 
     def _drop_reached_grids(self) -> None:

@@ -115,7 +115,10 @@ class SweepProgress:
             step, note = points.get(run_id, {}).get("step", 0), notes.get(run_id, "")
             self._bars.update(task, completed=step, note=note, visible=run_id in points)
         done = self._total - len(self._left)
-        whole = f"{done}/{self._total} done, {self._time_left(points)}"
+        paused = {
+            i: self._left[i].progress() for i in self._seconds_before_pause if i in self._left
+        }
+        whole = f"{done}/{self._total} done, {self._time_left(paused | points)}"
         self._bars.update(self._whole, total=self._total, completed=done, note=whole, refresh=True)
         due = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
         if due and not self._console.is_terminal:

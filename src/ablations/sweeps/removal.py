@@ -127,6 +127,8 @@ def of_stale_runs(study: Study) -> Removal:
     """List the runs of another recipe version, of other data or of a plug-in's earlier code."""
     contents = _Contents(study)
     stale = [run for run in contents.runs if run.is_stale]
+    if stale and activities(study):  # its view in Optuna's journal would be deleted under it
+        raise UserError(f'a command is at work on "{study.name}"; wait for it or stop it')
     busy = contents.in_progress(stale)
     going = [run for run in stale if run not in busy]
     notes = [f"{run.name} stays, since it is {why}." for run, why in busy.items()]
@@ -247,6 +249,7 @@ class _Contents:
             variant_name(self.base, run.config)
             for run in self.runs
             if run.is_begun and run.id not in run_ids and run.weights_id in run_ids
+            if not self._study.removed_weights(run.weights_id).exists()
         }
         return [f"The weights stay, for {', '.join(sorted(users))}."] if users else []
 

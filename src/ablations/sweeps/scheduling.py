@@ -7,6 +7,8 @@ from ablations.training.placement import rough_work
 
 _LEAST_SECONDS_SAVED = 15
 """A pause saves about the time that the paused run has left, and costs a second or two."""
+_LONGEST_STEP = 0.3
+"""In seconds. A slower run might still be evaluating when its time to save itself is up."""
 
 
 def longest_first(jobs: Sequence[Job]) -> list[Job]:
@@ -29,8 +31,9 @@ def run_to_pause(running: Sequence[Job], waiting: Sequence[Job]) -> Job | None:
     job = min(running, key=lambda job: left[job.weights_id])
     if job.config.plugins or not (point := job.progress()):  # a plug-in may not resume exactly
         return None
-    seconds_left = point["seconds"] * (job.config.train.steps / point["step"] - 1)
-    return job if seconds_left >= _LEAST_SECONDS_SAVED else None
+    a_step = point["seconds"] / point["step"]
+    seconds_left = a_step * (job.config.train.steps - point["step"])
+    return job if seconds_left >= _LEAST_SECONDS_SAVED and a_step <= _LONGEST_STEP else None
 
 
 def _work_left(job: Job) -> float:

@@ -79,10 +79,11 @@ class WandbRun:
                 within(_TABLE_SECONDS, send)
 
     def finish(self, outcome: Record | Failure | None) -> None:
-        """End the run, as a failed one unless there is a record."""
+        """End the run, as a failed one unless it has a record or only pauses."""
         if not (run := self.run):
             return
-        exit_code = 0 if isinstance(outcome, Record) else 1
+        only_pauses = outcome is None and self._job.pause_mark.exists()
+        exit_code = 0 if isinstance(outcome, Record) or only_pauses else 1
         folder, is_online = os.path.relpath(Path(run.dir).parent), not run.offline
         with never_failing():
             if was_stopped(outcome):  # a page that is marked as stopped would stop the run again

@@ -1,5 +1,6 @@
 """What `train.precision: auto` means. It follows from flags and shapes, never from timing."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ Precision = Literal["fp32", "bf16"]
 _NARROWEST_FOR_BF16, _SMALLEST_PRODUCT_FOR_BF16 = 128, 2**23
 """A product's size is tokens × d_model². With AMX, bf16 gained at 128 wide and lost at 64."""
 
+log = logging.getLogger(__name__)
+
 
 def choose_precision(config: Config, device: torch.device, study: Study | None = None) -> Precision:
     """Give every run of a study the same answer, so that its rows can be compared.
@@ -28,16 +31,19 @@ def choose_precision(config: Config, device: torch.device, study: Study | None =
     """
     if config.train.precision != "auto":
         return config.train.precision
-    switch = os.environ.get("ABLATIONS_BF16")
-    if switch == "0" or not has_bf16(device):
-        return "fp32"
-    if switch == "1":
-        return "bf16"
+    usual = None
     if study and study.exists():
         if so_far := Counter(_of_records(study)) or Counter(_of_checkpoints(study)):
-            return "bf16" if so_far["bf16"] > so_far["fp32"] else "fp32"
+            usual = "bf16" if so_far["bf16"] > so_far["fp32"] else "fp32"
         config = study.base().config
-    return "bf16" if _bf16_is_faster(config, device) else "fp32"
+    switch, is_faster = os.environ.get("ABLATIONS_BF16"), _bf16_is_faster(config, device)
+    wants_bf16 = switch == "1" or (switch != "0" and (usual == "bf16" if usual else is_faster))
+    chosen: Precision = "bf16" if wants_bf16 and has_bf16(device) else "fp32"
+    if usual and chosen != usual:
+        log.warning("it trains in %s, and the study's earlier runs did so in %s", chosen, usual)
+    elif usual == "fp32" and not switch and is_faster and has_bf16(device):
+        log.warning("it keeps to the study's fp32; a new --study would be faster here, in bf16")
+    return chosen
 
 
 def has_bf16(device: torch.device) -> bool:
