@@ -60,7 +60,7 @@ class Simulation:
     ("width", "seconds_a_run", "extensions", "rounds"),
     [
         (2, 100, b"", 25),
-        (4, 130, b"", 13),
+        (4, 200, b"", 13),
         (2, 10, b"", 30),
         (2, 1000, b"", 30),
         (2, 100, b"callbacks", 30),

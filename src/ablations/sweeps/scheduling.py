@@ -7,7 +7,7 @@ from ablations.training.placement import rough_work
 
 _LEAST_SECONDS_SAVED = 15
 """A pause saves about the time that the paused run has left, and costs a second or two."""
-_LONGEST_STEP = 0.3
+_LONGEST_STEP = 0.5
 """In seconds. A slower run might still be evaluating when its time to save itself is up."""
 
 
