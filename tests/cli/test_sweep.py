@@ -77,7 +77,8 @@ def stamps(study):
 
 
 def test_a_table_follows_each_round_and_is_written(first, study):
-    assert first.output.stdout.count("on the dev set of toy (synthetic)") == 2
+    assert first.output.stdout.count('"tiny", on the dev set of toy (synthetic)') == 2
+    assert first.output.stdout.splitlines()[-1].startswith("The paper  ")  # the answer comes last
     table = pd.read_csv(study.results / "table3.csv")
     assert table.heads.tolist() == [8, 1, 4, 16, 32]
     assert table.seeds.tolist() == [2] * 5

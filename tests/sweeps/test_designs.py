@@ -288,7 +288,7 @@ def test_a_tuned_design_is_listed_trained_and_then_has_nothing_left(no_wandb):
     command = "sweep", "mine", "--config=tiny", "--seeds=1"
     assert "`tune` trains the 4 runs" in run(*command, "--dry-run")[0]
     out, _ = run(*command)
-    assert "base, GELU: lr_scale is at the edge of its range" in out
+    assert "base and GELU: lr_scale is at the edge of its range" in out
     table = ablations.table3("tiny")
     assert (table["train.lr_scale"].tolist(), table.seeds.tolist()) == ([0.4] * 2, [1] * 2)
     assert len(Study("tiny").records()) == 6
