@@ -67,7 +67,7 @@ def check(form, dtype, q_lengths, k_lengths, heads, d_k, d_v, pattern, device="c
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=6),
-    sizes=st.tuples(st.sampled_from([1, 3, 32]), *[st.sampled_from([1, 2, 5, 16, 33])] * 2),
+    sizes=st.tuples(st.sampled_from([1, 3, 32]), *[st.sampled_from([1, 2, 4, 5, 8, 16, 33])] * 2),
     kind=st.sampled_from(["encoder", "decoder", "cross"]),
     window=st.none() | st.integers(1, 20),
 )

@@ -102,14 +102,14 @@ def _extensions(
     model: Transformer, states: Tensor, first: int, beam: int, must_end: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the (N, up to K) log-probabilities and ids of the best next pieces from `first` on."""
-    logits = model.logits(states)
-    options = min(beam, logits.shape[1] - first)
-    if model.fast and (top := fast.top_logits(logits, first, options)):
+    options = min(beam, len(model.output_weight) - first)
+    if model.fast and (top := fast.top_logits(states, model.output_weight, first, options)):
         log_totals, values, ids = top
     else:
+        logits = model.logits(states)
         values, ids = logits[:, first:].topk(options)
         log_totals, ids = logits.logsumexp(-1), ids + first
     if must_end.any():
         values[must_end], ids[must_end] = -torch.inf, EOS
-        values[must_end, 0] = logits[must_end, EOS]
+        values[must_end, 0] = model.logits(states[must_end])[:, EOS]
     return (values - log_totals[:, None]).float(), ids

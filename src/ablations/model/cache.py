@@ -29,14 +29,14 @@ class KeyValueCache:
         self.length = 0
         self._pattern = pattern
         self._capacity = 0
-        self._newest = slice(0, 0)
+        self.newest = slice(0, 0)
         self._projected: dict[Callable[[Tensor], Tensor], Tensor] = {}
 
     def advance(self, parents: Tensor) -> None:
         """Give each new hypothesis the rows of its parent that it can see, and one to fill."""
         visible, _ = self._pattern.limits(self.length)
         rows = self.keys.rows[parents, self.keys.longest - visible :]
-        used, count = self._newest.stop, len(parents)
+        used, count = self.newest.stop, len(parents)
         if used + count > self._capacity:  # move to new tables, without the dead rows
             live, rows = rows.unique(return_inverse=True)
             used = len(live)
@@ -44,7 +44,7 @@ class KeyValueCache:
             for attention, old in self.tables.items():
                 self.tables[attention] = old.new_empty(self._capacity, old.shape[1])
                 torch.index_select(old, 0, live, out=self.tables[attention][:used])
-        self._newest = slice(used, used + count)
+        self.newest = slice(used, used + count)
         new_rows = torch.arange(used, used + count, device=rows.device)
         self.keys = KeyRows(torch.cat([rows, new_rows[:, None]], dim=1))
         self.queries = Layout.of(np.ones(count)).to(rows.device)
@@ -53,9 +53,14 @@ class KeyValueCache:
 
     def append(self, attention: nn.Module, kv: Tensor) -> Tensor:
         """Store the newest tokens' keys and values, and return the table that `keys` refers to."""
+        table = self.table(attention, kv.shape[1], kv)
+        table[self.newest] = kv
+        return table
+
+    def table(self, attention: nn.Module, width: int, like: Tensor) -> Tensor:
+        """Return an attention's table, which has rows for the newest tokens."""
         if attention not in self.tables:
-            self.tables[attention] = kv.new_empty(self._capacity, kv.shape[1])
-        self.tables[attention][self._newest] = kv
+            self.tables[attention] = like.new_empty(self._capacity, width)
         return self.tables[attention]
 
     def once(self, projection: Callable[[Tensor], Tensor], memory: Tensor) -> Tensor:

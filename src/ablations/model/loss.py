@@ -26,7 +26,10 @@ def label_smoothed_loss(
 @torch.no_grad()
 def token_nll(model: Transformer, states: Tensor, labels: Tensor) -> Tensor:
     """Return each label's negative log-likelihood, unsmoothed. It is 0 at PAD."""
-    size = fast.logits_chunk(model.output_weight)
+    weight = model.output_weight
+    if model.fast and (top := fast.top_logits(states, weight, first=0, k=0)):
+        return (top[0] - (states * weight[labels]).sum(-1)).masked_fill(labels == PAD, 0)
+    size = fast.logits_chunk(weight)
     chunks = zip(states.split(size), labels.split(size), strict=True)
     return torch.cat(
         [F.cross_entropy(model.logits(x), y, ignore_index=PAD, reduction="none") for x, y in chunks]

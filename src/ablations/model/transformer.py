@@ -63,10 +63,12 @@ class Residual(nn.Module):
         self.pre_norm = config.norm == "pre"
         self.fast = fast.knows(config)
 
-    def forward(self, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, x: Tensor, sublayer: Callable[..., Tensor], *inputs: object) -> Tensor:
+        if self.fast and (out := fast.sublayer(self, x, sublayer, *inputs)) is not None:
+            return out
         if self.pre_norm:
-            return x + self.dropout(sublayer(to_matmul_dtype(self.norm(x))))
-        y = sublayer(to_matmul_dtype(x))
+            return x + self.dropout(sublayer(to_matmul_dtype(self.norm(x)), *inputs))
+        y = sublayer(to_matmul_dtype(x), *inputs)
         if self.fast and (out := fast.add_and_norm(x, y, self.dropout, self.norm)) is not None:
             return out
         return self.norm(x + self.dropout(y))
@@ -88,7 +90,7 @@ class EncoderLayer(nn.Module):
         self.residuals = nn.ModuleList(Residual(config) for _ in range(2))
 
     def forward(self, x: Tensor, source: Layout) -> Tensor:
-        x = self.residuals[0](x, partial(self.self_attention, layout=source))
+        x = self.residuals[0](x, self.self_attention, source)
         return self.residuals[1](x, self.feed_forward)
 
 
@@ -106,9 +108,20 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, target: Layout, memory: Tensor, source: Layout, cache: KeyValueCache | None
     ) -> Tensor:
-        x = self.residuals[0](x, lambda x: self.self_attention(x, target, cache))
-        x = self.residuals[1](x, lambda x: self.cross_attention(x, target, memory, source, cache))
+        x = self.residuals[0](x, self.self_attention, target, cache)
+        x = self.residuals[1](x, self.cross_attention, target, memory, source, cache)
         return self.residuals[2](x, self.feed_forward)
+
+
+class Stack(nn.ModuleList):
+    """Layers, each of which takes the output of the one below."""
+
+    def forward(self, x: Tensor, *inputs: object) -> Tensor:
+        if (out := fast.stack(self, x, *inputs)) is not None:
+            return out
+        for layer in self:
+            x = layer(x, *inputs)
+        return x
 
 
 # 3.2.1 Scaled dot-product attention
@@ -357,8 +370,8 @@ class Transformer(nn.Module):
         self.embedding = embedding_table(vocab_size, config.d_model)
         self.dropout = fast.Dropout(config.dropout)
         encoder_layers, decoder_layers = config.depths
-        self.encoder = nn.ModuleList(EncoderLayer(config, depth) for depth in range(encoder_layers))
-        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(decoder_layers))
+        self.encoder = Stack(EncoderLayer(config, depth) for depth in range(encoder_layers))
+        self.decoder = Stack(DecoderLayer(config) for _ in range(decoder_layers))
         self.encoder_norm = build_norm(config) if config.norm == "pre" else nn.Identity()
         self.decoder_norm = build_norm(config) if config.norm == "pre" else nn.Identity()
         if config.positions == "learned":
@@ -376,7 +389,10 @@ class Transformer(nn.Module):
 
     def embed(self, ids: Tensor, position: Tensor, longest: int, *, source: bool = False) -> Tensor:
         """Return the embeddings plus their positions, which all lie below `longest`."""
-        x = (self.source_embedding if source and self.config.tie != "all" else self.embedding)(ids)
+        table = self.source_embedding if source and self.config.tie != "all" else self.embedding
+        if self.fast and (out := fast.embed(self, table, ids, position, longest)) is not None:
+            return out
+        x = table(ids)
         if self.config.positions == "learned":  # positions beyond the table share its last row
             x = x + self.positions(position.clamp(max=MAX_PIECES - 1))
         x = x * math.sqrt(self.config.d_model)
@@ -386,16 +402,12 @@ class Transformer(nn.Module):
 
     def encode(self, source: Packed) -> Tensor:
         x = self.embed(source.ids, source.layout.position, source.layout.longest, source=True)
-        for layer in self.encoder:
-            x = layer(x, source.layout)
-        return to_matmul_dtype(self.encoder_norm(x))
+        return to_matmul_dtype(self.encoder_norm(self.encoder(x, source.layout)))
 
     def decode(
         self, x: Tensor, target: Layout, memory: Tensor, source: Layout, cache: KeyValueCache | None
     ) -> Tensor:
-        for layer in self.decoder:
-            x = layer(x, target, memory, source, cache)
-        return self.decoder_norm(x)
+        return self.decoder_norm(self.decoder(x, target, memory, source, cache))
 
     def forward(self, source: Packed, target: Packed) -> Tensor:
         """Return (T, d_model). Row t has seen the target before t, and predicts piece t."""

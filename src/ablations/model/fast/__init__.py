@@ -7,7 +7,6 @@ listed here, and declines modules other than the ones that it was written for.
 `ABLATIONS_FAST=0` turns them all off.
 """
 
-import os
 from typing import Any
 
 import torch
@@ -15,14 +14,17 @@ from torch import Tensor, nn
 
 from ablations.config.schema import ModelConfig, TrainConfig
 from ablations.model.fast import fused_attention, kernels
+from ablations.model.fast.embedding import embed
 from ablations.model.fast.fused_loss import logits_chunk, projected_loss
+from ablations.model.fast.modules import Dropout, RMSNorm, is_on, is_stock, is_stock_norm
+from ablations.model.fast.sublayers import stack, sublayer
 from ablations.model.groups import Groups
 from ablations.model.packing import AttentionPattern, KeyRows, Layout
 
-__all__ = ["logits_chunk", "projected_loss"]
+__all__ = ["Dropout", "RMSNorm", "embed", "logits_chunk", "projected_loss", "stack", "sublayer"]
 
-# Add a key or a choice here once you have checked that it changes none of equation 1, the residual
-# connection, the logits and the loss, or once the fast forms follow it.
+# Add a key or a choice here once you have checked that it changes none of the embeddings, the
+# layers' `forward` methods, the logits and the loss, or once the fast forms follow it.
 _KNOWN_KEYS = {
     *("layers", "d_model", "d_ff", "heads", "d_k", "d_v", "dropout", "attention_dropout"),
     *("window", "output_gain", "encoder_layer"),
@@ -45,7 +47,7 @@ _KNOWN_CHOICES = {
 
 def knows(section: ModelConfig | TrainConfig) -> bool:
     """Return whether the fast forms may stand in for the plain ones under these settings."""
-    return _is_on() and not unknown_settings(section)
+    return is_on() and not unknown_settings(section)
 
 
 def unknown_settings(section: ModelConfig | TrainConfig) -> list[str]:
@@ -57,46 +59,13 @@ def unknown_settings(section: ModelConfig | TrainConfig) -> list[str]:
     ]
 
 
-def _is_on() -> bool:
-    return os.environ.get("ABLATIONS_FAST") != "0"
-
-
-class Dropout(nn.Dropout):
-    """On a CPU it draws 16 random bits an element, which takes a third of torch's time."""
-
-    @property
-    def active_p(self) -> float:
-        return self.p if self.training else 0.0
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.active_p:
-            return x
-        if x.device.type != "cpu" or not _is_on():
-            return super().forward(x)
-        dropped = min(round(self.p * 2**16), 2**16 - 1)
-        words = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        keep = words.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
-        # The scale stays in fp32: rounded to bf16 it would be biased.
-        return x * (keep * (2**16 / (2**16 - dropped)))
-
-
-class RMSNorm(nn.RMSNorm):
-    """On a CPU it is one C kernel, where torch takes six operations."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not (_is_on() and x.dtype == torch.float32 and kernels.usable(x)):
-            return super().forward(x)
-        rows = x.flatten(0, -2)
-        return kernels.AddNorm.apply(rows, None, self.weight, None, self.eps, 0.0, False).view_as(x)
-
-
 def add_and_norm(x: Tensor, y: Tensor, dropout: Dropout, norm: Any) -> Tensor | None:
     """Return `norm(x + dropout(y))` from one C kernel, or None."""
-    is_centred = _is_stock(norm, nn.LayerNorm)
-    if not ((is_centred or _is_stock(norm, RMSNorm)) and _is_stock(dropout, Dropout)):
+    if not (is_stock_norm(norm) and is_stock(dropout, Dropout)):
         return None
-    if norm.weight is None or x.dtype != torch.float32 or not kernels.usable(y):
+    if x.dtype != torch.float32 or not kernels.usable(y):
         return None
+    is_centred = isinstance(norm, nn.LayerNorm)
     bias = norm.bias if is_centred else None
     return kernels.AddNorm.apply(x, y, norm.weight, bias, norm.eps, dropout.active_p, is_centred)
 
@@ -116,7 +85,7 @@ def attention(
     dropout: Dropout,
 ) -> Tensor | None:
     """Return multi-head attention in the form that suits the device and the shapes, or None."""
-    if not _is_stock(dropout, Dropout):
+    if not is_stock(dropout, Dropout):
         return None
     longest, p = max(queries.longest, keys.longest), dropout.active_p
     if isinstance(keys, KeyRows) and q.dtype == torch.float32 and kernels.usable(q) and not p:
@@ -135,22 +104,24 @@ def grouped_attention(
     q: Tensor, kv: Tensor, groups: Groups, longest: int, heads: int, dropout: Dropout
 ) -> Tensor | None:
     """Return attention within `groups` from torch's fused kernel, or None."""
-    if not (_is_stock(dropout, Dropout) and fused_attention.pays(q, longest)):
+    if not (is_stock(dropout, Dropout) and fused_attention.pays(q, longest)):
         return None
     return fused_attention.in_groups(q, kv, groups, heads, dropout.active_p)
 
 
-def top_logits(logits: Tensor, first: int, k: int) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Return each row's log-sum-exp, and its k best logits and ids from `first` on; or None."""
-    return kernels.top_logits(logits, first, k) if kernels.usable(logits) else None
+def top_logits(
+    states: Tensor, weight: Tensor, first: int, k: int
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return the log-sum-exp of each row of logits, and its k best with their ids; or None.
+
+    The logits are `states @ weight.T`, and the best are chosen from the id `first` on.
+    """
+    if kernels.multiplies(states, weight):
+        return kernels.projected_top(states, weight, first, k)
+    return kernels.top_logits(states @ weight.T, first, k) if k and kernels.usable(states) else None
 
 
 def compile_layers(model: Any) -> None:
     """Compile layer by layer, so that the layers of a stack share one compilation."""
     for layer in (*model.encoder, *model.decoder):
         layer.compile(dynamic=True)
-
-
-def _is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Return whether skipping the module's own call loses nothing: no subclass, and no hook."""
-    return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)

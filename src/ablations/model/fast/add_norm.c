@@ -1,7 +1,7 @@
-/* Norm(x + Dropout(y)) in one pass: LayerNorm if `centred`, and otherwise RMSNorm. `y` may be NULL.
- * The mask is a hash of the seed and the position, so the backward pass makes it again instead of
- * storing it. */
-#include "common.h"
+/* Norm(x + Dropout(y)) in one pass: LayerNorm if `centred`, and otherwise RMSNorm. `y` and `bias`
+ * may be NULL, and a result may take the place of an input. The mask is a hash of the seed and the
+ * position, so the backward pass makes it again instead of storing it. */
+#include "kernels.h"
 
 static inline uint32_t row_key(uint64_t seed, uint64_t row) { /* SplitMix64 */
     uint64_t z = seed + row * 0x9e3779b97f4a7c15u;
@@ -45,16 +45,19 @@ int add_norm_forward(float *out, float *normal, float *inverse_sd, const float *
 #pragma omp simd
         for (i64 c = 0; c < width; c++) {
             z[c] = (z[c] - mean) * inverse;
-            out[at + c] = z[c] * gain[c] + bias[c];
+            out[at + c] = z[c] * gain[c] + (bias ? bias[c] : 0);
         }
     }
     return 0;
 }
 
-/* `partial` is [blocks][gain, bias][width], zeroed: the caller sums it over the blocks of rows. */
-int add_norm_backward(float *dx, real *dy, float *partial, const float *dout, const float *normal,
-                      const float *inverse_sd, const float *gain, i64 rows, i64 width, i64 blocks,
-                      i64 centred, double p, i64 seed) {
+/* The gradients of the gain and the bias are summed by blocks of rows, whatever the threads. */
+int add_norm_backward(float *dx, real *dy, float *dgain_total, float *dbias_total,
+                      const float *dout, const float *normal, const float *inverse_sd,
+                      const float *gain, i64 rows, i64 width, i64 centred, double p, i64 seed) {
+    i64 blocks = rows / 64 + 1;
+    float *partial = calloc(2 * blocks * width, sizeof(float));
+    if (!partial) return 1;
     int32_t threshold = p * (1 << 24);
     float scale = 1 / (1 - p);
 #pragma omp parallel for
@@ -83,5 +86,10 @@ int add_norm_backward(float *dx, real *dy, float *partial, const float *dout, co
                 dy[at + c] = narrow(dx[at + c] * mask(key, c, threshold, scale));
         }
     }
+    for (i64 block = 1; block < blocks; block++)
+        for (i64 c = 0; c < 2 * width; c++) partial[c] += partial[2 * block * width + c];
+    memcpy(dgain_total, partial, width * sizeof(float));
+    if (dbias_total) memcpy(dbias_total, partial + width, width * sizeof(float));
+    free(partial);
     return 0;
 }

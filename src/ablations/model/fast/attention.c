@@ -2,72 +2,94 @@
  *
  * Scores are held as [key][query], so a vector spans several queries: the softmax needs no sums
  * across lanes, and a head of size 2 fills the lanes as well as one of size 64. */
-#include "common.h"
+#include "kernels.h"
 
-typedef struct {
-    i64 sentences, heads, d_k, d_v;
-    i64 before, after; /* query i sees the keys from i - before to i + after */
-    i64 longest;
-} Shape;
+/* c[row][col] = sum over t of a[row * a_row + t * a_step] * b[t][col], for one vector of cols. */
+INLINE void product_rows(float *c, i64 c_row, const float *a, i64 a_row, i64 a_step, const float *b,
+                         i64 b_row, int rows, i64 depth) {
+    vec sums[8];
+    for (int r = 0; r < rows; r++) sums[r] = splat(0);
+    for (i64 t = 0; t < depth; t++, a += a_step, b += b_row) {
+        vec y = AT(b);
+        for (int r = 0; r < rows; r++) sums[r] += a[r * a_row] * y;
+    }
+    for (int r = 0; r < rows; r++) AT(c + r * c_row) = sums[r];
+}
 
-/* c[row][col] = sum over t of a[row * a_row + t * a_step] * b[t][col], in whole vectors of cols. */
-static inline void product(float *c, i64 c_row, const float *a, i64 a_row, i64 a_step,
-                           const float *b, i64 b_row, i64 rows, i64 depth, i64 cols) {
-    for (i64 col = 0; col < cols; col += LANES) {
-        i64 row = 0;
-        for (; row + 4 <= rows; row += 4) {
-            vec sums[4] = {0};
-            for (i64 t = 0; t < depth; t++)
-                for (int r = 0; r < 4; r++)
-                    sums[r] += a[(row + r) * a_row + t * a_step] * AT(b + t * b_row + col);
-            for (int r = 0; r < 4; r++) AT(c + (row + r) * c_row + col) = sums[r];
-        }
-        for (; row < rows; row++) {
-            vec sum = {0};
-            for (i64 t = 0; t < depth; t++)
-                sum += a[row * a_row + t * a_step] * AT(b + t * b_row + col);
-            AT(c + row * c_row + col) = sum;
-        }
+/* The same for any number of rows. Where eight do not divide them, the last ones are made twice. */
+INLINE void product(float *c, i64 c_row, const float *a, i64 a_row, i64 a_step, const float *b,
+                    i64 b_row, i64 rows, i64 depth) {
+    for (i64 row = 0; row < rows;) {
+#define LAST(height)                                                                               \
+    row = smaller(row + height, rows),                                                             \
+    product_rows(c + (row - height) * c_row, c_row, a + (row - height) * a_row, a_row, a_step, b,  \
+                 b_row, height, depth)
+        if (rows >= 8 && rows - row > 4) LAST(8);
+        else if (rows >= 4) LAST(4);
+        else if (rows >= 2) LAST(2);
+        else LAST(1);
+    }
+}
+
+/* scores[j] (+)= sum over d of a[j][d] * b[d], for `depth` vectors b that stay in registers. */
+INLINE void dots_of(float *scores, i64 padded, const float *a, i64 a_row, const float *b, i64 m,
+                    int depth, int adds) {
+    vec y[8];
+    for (int d = 0; d < depth; d++) y[d] = AT(b + d * padded);
+    for (i64 j = 0; j < m; j++, a += a_row, scores += padded) {
+        vec even = adds ? AT(scores) : splat(0), odd = {0};
+        for (int d = 0; d < depth; d += 2) even += a[d] * y[d];
+        for (int d = 1; d < depth; d += 2) odd += a[d] * y[d];
+        AT(scores) = even + odd;
+    }
+}
+
+INLINE void dots(float *scores, i64 padded, const float *a, i64 a_row, const float *b, i64 m,
+                 i64 depth) {
+    for (i64 d = 0; d < depth;) {
+#define NEXT(size) dots_of(scores, padded, a + d, a_row, b + d * padded, m, size, d > 0), d += size
+        if (depth - d >= 8) NEXT(8);
+        else if (depth - d >= 4) NEXT(4);
+        else if (depth - d >= 2) NEXT(2);
+        else NEXT(1);
     }
 }
 
 /* From [n][width] to [width][n rounded up to whole vectors], and back. */
-static void transpose_in(float *restrict to, const real *restrict from, i64 n, i64 width) {
+static void transpose_in(float *to, const float *from, i64 n, i64 width) {
     i64 padded = whole_vectors(n);
     for (i64 d = 0; n && d < width; d++) AT(to + (d + 1) * padded - LANES) = splat(0);
-    for (i64 i = 0; i < n; i++)
-#pragma GCC unroll 8
-        for (i64 d = 0; d < width; d++) to[d * padded + i] = widen(from[i * width + d]);
+    transpose(to, padded, from, width, n, width);
 }
-static void transpose_out(real *restrict to, const float *restrict from, i64 n, i64 width) {
+static void transpose_out(real *to, float *room, const float *from, i64 n, i64 width) {
     i64 padded = whole_vectors(n);
-    for (i64 i = 0; i < n; i++)
-#pragma GCC unroll 8
-        for (i64 d = 0; d < width; d++) to[i * width + d] = narrow(from[d * padded + i]);
+    transpose(room, width, from, padded, width, padded);
+    narrow_row(to, room, n * width);
 }
 
-/* p[key][query] = softmax over the keys of q k / sqrt(d_k), for one head. */
-static inline void weigh(float *p, const float *q_t, const float *k, i64 k_row, i64 n, i64 m,
-                         const Shape *s) {
+/* The keys that some of the queries from i to i + LANES may see. */
+typedef struct {
+    i64 first, count;
+} Keys;
+static inline Keys keys_for(i64 i, i64 n, i64 m, const Shape *s) {
+    i64 first = i > s->before ? i - s->before : 0;
+    return (Keys){first, smaller(m, smaller(i + LANES, n) + s->after) - first};
+}
+
+/* p[key] = softmax over those keys of q k / sqrt(d_k). `p` and `k` start at the first of them. */
+INLINE void weigh(float *p, const float *q_t, const float *k, i64 k_row, i64 i, Keys keys, i64 n,
+                  i64 m, const Shape *s) {
     i64 padded = whole_vectors(n);
-    float scale = 1 / sqrtf(s->d_k);
-    vec lane;
-    for (int l = 0; l < LANES; l++) lane[l] = l;
-    product(p, padded, k, k_row, 1, q_t, padded, m, s->d_k, n);
-    for (i64 i = 0; i < n; i += LANES) {
-        float *column = p + i;
-        i64 first = i > s->before ? i - s->before : 0, end = smaller(m, i + LANES + s->after);
-        if (s->before < n || s->after < m) {
-            vec from = lane + (float)(i - s->before), to = lane + (float)(i + s->after);
-            vec key = splat(first);
-            for (i64 j = first; j < end; j++, key += 1.0f)
-                AT(column + j * padded) =
-                    choose((key >= from) & (key <= to), AT(column + j * padded), splat(HIDDEN));
-        }
-        softmax_down(column + first * padded, padded, end - first, scale);
-        for (i64 j = 0; j < first; j++) AT(column + j * padded) = splat(0);
-        for (i64 j = end; j < m; j++) AT(column + j * padded) = splat(0);
+    dots(p, padded, k, k_row, q_t, keys.count, s->d_k);
+    if (s->before < n || s->after < m) {
+        vec lane, key = splat(keys.first);
+        for (int l = 0; l < LANES; l++) lane[l] = l;
+        vec from = lane + (float)(i - s->before), to = lane + (float)(i + s->after);
+        for (i64 j = 0; j < keys.count; j++, key += 1.0f)
+            AT(p + j * padded) =
+                choose((key >= from) & (key <= to), AT(p + j * padded), splat(HIDDEN));
     }
+    softmax_down(p, padded, keys.count, 1 / sqrtf(s->d_k));
 }
 
 /* Floats in one scratch array: enough for any of them, and for a last vector that overhangs. */
@@ -76,30 +98,45 @@ static i64 scratch_size(const Shape *s) {
     return padded * (padded + whole_vectors(s->heads * (s->d_k + s->d_v)) + LANES);
 }
 
+static void clear_filler(real *x, i64 first, i64 rows, i64 width) {
+    if (first < rows) memset(x + first * width, 0, (rows - first) * width * sizeof(real));
+}
+
 /* Rows of q are [head][d_k]; rows of kv are [head][d_k] then [head][d_v]; of out, [head][d_v]. */
 int attention_forward(real *out, const real *q, const real *kv, const int32_t *q_starts,
-                      const int32_t *kv_starts, const Shape *s) {
-    i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
-    i64 size = scratch_size(s);
+                      const int32_t *kv_starts, const Shape *shape) {
+    i64 keys = shape->heads * shape->d_k, values = shape->heads * shape->d_v, both = keys + values;
+    i64 size = scratch_size(shape);
     int failed = 0;
+    clear_filler(out, q_starts[shape->sentences], shape->rows, values);
+#ifdef FP32
+    if (shape->heads % LANES == 0)
+        return attention_by_heads(out, NULL, NULL, NULL, q, kv, q_starts, kv_starts, shape);
+#endif
 #pragma omp parallel reduction(| : failed)
     {
+        const Shape s = *shape; /* a copy, which no store can change */
         float *q_t = scratch(4 * size, &failed);
-        float *k = q_t + size, *v = k + keys, *p = k + size, *out_t = p + size;
+        float *room = q_t + size, *p = room + size, *out_t = p + size;
 #pragma omp for schedule(dynamic, 4)
-        for (i64 b = 0; b < s->sentences; b++) {
+        for (i64 b = 0; b < s.sentences; b++) {
             if (failed) continue;
             i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
             i64 padded = whole_vectors(n);
             if (n == 0) continue;
-            transpose_in(q_t, q + q_starts[b] * keys, n, keys);
-            widen_row(k, kv + kv_starts[b] * both, m * both);
-            for (i64 h = 0; h < s->heads; h++) {
-                i64 at_k = h * s->d_k, at_v = h * s->d_v;
-                weigh(p, q_t + at_k * padded, k + at_k, both, n, m, s);
-                product(out_t + at_v * padded, padded, v + at_v, 1, both, p, padded, s->d_v, m, n);
+            transpose_in(q_t, as_floats(room, q + q_starts[b] * keys, n * keys), n, keys);
+            const float *rows = as_floats(room, kv + kv_starts[b] * both, m * both);
+            for (i64 i = 0; i < n; i += LANES) {
+                Keys seen = keys_for(i, n, m, &s);
+                const float *k = rows + seen.first * both, *v = k + keys;
+                for (i64 h = 0; h < s.heads; h++) {
+                    i64 at_k = h * s.d_k, at_v = h * s.d_v;
+                    weigh(p, q_t + at_k * padded + i, k + at_k, both, i, seen, n, m, &s);
+                    product(out_t + at_v * padded + i, padded, v + at_v, 1, both, p, padded, s.d_v,
+                            seen.count);
+                }
             }
-            transpose_out(out + q_starts[b] * values, out_t, n, values);
+            transpose_out(out + q_starts[b] * values, room, out_t, n, values);
         }
         free(q_t);
     }
@@ -107,101 +144,71 @@ int attention_forward(real *out, const real *q, const real *kv, const int32_t *q
 }
 
 int attention_backward(real *dq, real *dkv, const real *dout, const real *q, const real *kv,
-                       const int32_t *q_starts, const int32_t *kv_starts, const Shape *s) {
-    i64 keys = s->heads * s->d_k, values = s->heads * s->d_v, both = keys + values;
-    i64 size = scratch_size(s);
+                       const int32_t *q_starts, const int32_t *kv_starts, const Shape *shape) {
+    i64 keys = shape->heads * shape->d_k, values = shape->heads * shape->d_v, both = keys + values;
+    i64 size = scratch_size(shape);
     /* A head's last vector may run into the next head's place, which is written later. The last
      * head needs spare room for it at the end of the row. */
     i64 dk_row = keys + LANES, dv_row = values + LANES;
-    float scale = 1 / sqrtf(s->d_k);
+    float scale = 1 / sqrtf(shape->d_k);
     int failed = 0;
+    clear_filler(dq, q_starts[shape->sentences], shape->rows, keys);
+    clear_filler(dkv, kv_starts[shape->sentences], shape->kv_rows, both);
+#ifdef FP32
+    if (shape->heads % LANES == 0)
+        return attention_by_heads(NULL, dq, dkv, dout, q, kv, q_starts, kv_starts, shape);
+#endif
 #pragma omp parallel reduction(| : failed)
     {
+        const Shape s = *shape;
         float *q_t = scratch(10 * size, &failed);
         float *q_rows = q_t + size, *do_t = q_rows + size, *do_rows = do_t + size;
-        float *k = do_rows + size, *v = k + keys, *p = k + size, *ds = p + size;
-        float *dq_t = ds + size, *dk = dq_t + size, *dv = dk + size;
+        float *room = do_rows + size, *all_p = room + size, *all_ds = all_p + size;
+        float *dq_t = all_ds + size, *dk = dq_t + size, *dv = dk + size;
 #pragma omp for schedule(dynamic, 4)
-        for (i64 b = 0; b < s->sentences; b++) {
+        for (i64 b = 0; b < s.sentences; b++) {
             if (failed) continue;
             i64 n = q_starts[b + 1] - q_starts[b], m = kv_starts[b + 1] - kv_starts[b];
             i64 padded = whole_vectors(n);
-            transpose_in(q_t, q + q_starts[b] * keys, n, keys);
-            transpose_in(do_t, dout + q_starts[b] * values, n, values);
             widen_row(q_rows, q + q_starts[b] * keys, n * keys);
             widen_row(do_rows, dout + q_starts[b] * values, n * values);
             AT(q_rows + n * keys) = AT(do_rows + n * values) = splat(0);
-            widen_row(k, kv + kv_starts[b] * both, m * both);
-            for (i64 h = 0; h < s->heads; h++) {
-                i64 at_k = h * s->d_k, at_v = h * s->d_v;
-                weigh(p, q_t + at_k * padded, k + at_k, both, n, m, s);
-                product(ds, padded, v + at_v, both, 1, do_t + at_v * padded, padded, m, s->d_v, n);
-                for (i64 i = 0; i < n; i += LANES) { /* back through the softmax and the scale */
-                    vec mean = {0};
-                    for (i64 j = i; j < m * padded; j += padded) mean += AT(p + j) * AT(ds + j);
-                    for (i64 j = i; j < m * padded; j += padded)
+            transpose_in(q_t, q_rows, n, keys);
+            transpose_in(do_t, do_rows, n, values);
+            const float *rows = as_floats(room, kv + kv_starts[b] * both, m * both);
+            for (i64 h = 0; h < s.heads; h++) {
+                i64 at_k = h * s.d_k, at_v = h * s.d_v;
+                for (i64 i = 0; i < n; i += LANES) {
+                    Keys seen = keys_for(i, n, m, &s);
+                    const float *k = rows + seen.first * both + at_k;
+                    const float *v = rows + seen.first * both + keys + at_v;
+                    i64 start = seen.first * padded + i, end = seen.count * padded;
+                    float *p = all_p + start, *ds = all_ds + start;
+                    weigh(p, q_t + at_k * padded + i, k, both, i, seen, n, m, &s);
+                    dots(ds, padded, v, both, do_t + at_v * padded + i, seen.count, s.d_v);
+                    vec mean = {0}; /* back through the softmax and the scale */
+                    for (i64 j = 0; j < end; j += padded) mean += AT(p + j) * AT(ds + j);
+                    for (i64 j = 0; j < end; j += padded)
                         AT(ds + j) = AT(p + j) * (AT(ds + j) - mean) * scale;
+                    product(dq_t + at_k * padded + i, padded, k, 1, both, ds, padded, s.d_k,
+                            seen.count);
+                    for (i64 j = i; j < start; j += padded)
+                        AT(all_p + j) = AT(all_ds + j) = splat(0);
+                    for (i64 j = start + end; j < m * padded; j += padded)
+                        AT(all_p + j) = AT(all_ds + j) = splat(0);
                 }
-                product(dq_t + at_k * padded, padded, k + at_k, 1, both, ds, padded, s->d_k, m, n);
-                product(dk + at_k, dk_row, ds, padded, 1, q_rows + at_k, keys, m, n, s->d_k);
-                product(dv + at_v, dv_row, p, padded, 1, do_rows + at_v, values, m, n, s->d_v);
+                for (i64 d = at_k; d < at_k + s.d_k; d += LANES)
+                    product(dk + d, dk_row, all_ds, padded, 1, q_rows + d, keys, m, n);
+                for (i64 d = at_v; d < at_v + s.d_v; d += LANES)
+                    product(dv + d, dv_row, all_p, padded, 1, do_rows + d, values, m, n);
             }
-            transpose_out(dq + q_starts[b] * keys, dq_t, n, keys);
+            transpose_out(dq + q_starts[b] * keys, room, dq_t, n, keys);
             for (i64 j = 0; j < m; j++) {
                 narrow_row(dkv + (kv_starts[b] + j) * both, dk + j * dk_row, keys);
                 narrow_row(dkv + (kv_starts[b] + j) * both + keys, dv + j * dv_row, values);
             }
         }
         free(q_t);
-    }
-    return failed;
-}
-
-/* For decoding: query i attends to the m rows of kv that rows[i] lists, where they lie in the
- * cache. Scores are held as [key][head]. */
-int attention_to_rows(float *out, const float *q, const float *kv, const i64 *rows, i64 queries,
-                      i64 m, i64 heads, i64 d_k, i64 d_v) {
-    i64 keys = heads * d_k, values = heads * d_v, padded = whole_vectors(heads);
-    float scale = 1 / sqrtf(d_k);
-    int failed = 0;
-#pragma omp parallel if (queries > 16) reduction(| : failed)
-    {
-        float *p = scratch(m * padded, &failed);
-        if (p) memset(p, 0, m * padded * sizeof(float));
-#pragma omp for
-        for (i64 i = 0; i < queries; i++) {
-            if (failed) continue;
-            for (i64 j = 0; j < m; j++) {
-                const float *query = q + i * keys, *k = kv + rows[i * m + j] * (keys + values);
-                for (i64 h = 0; h < heads; h++, query += d_k, k += d_k) {
-                    vec sums = {0};
-                    i64 d = 0;
-                    for (; d + LANES <= d_k; d += LANES) sums += AT(query + d) * AT(k + d);
-                    float score = d ? sum_lanes(sums) : 0;
-                    for (; d < d_k; d++) score += query[d] * k[d];
-                    p[j * padded + h] = score;
-                }
-            }
-            for (i64 h = 0; h < heads; h += LANES) softmax_down(p + h, padded, m, scale);
-            for (i64 h = 0; h < heads; h++) {
-                const float *v = kv + keys + h * d_v;
-                float *to = out + i * values + h * d_v;
-                i64 d = 0;
-                for (; d + LANES <= d_v; d += LANES) {
-                    vec sums = {0};
-                    for (i64 j = 0; j < m; j++)
-                        sums += p[j * padded + h] * AT(v + rows[i * m + j] * (keys + values) + d);
-                    AT(to + d) = sums;
-                }
-                for (; d < d_v; d++) {
-                    float sum = 0;
-                    for (i64 j = 0; j < m; j++)
-                        sum += p[j * padded + h] * v[rows[i * m + j] * (keys + values) + d];
-                    to[d] = sum;
-                }
-            }
-        }
-        free(p);
     }
     return failed;
 }

@@ -60,10 +60,15 @@ class _FusedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, labels: Tensor, smoothing: float, compiled: bool
     ) -> Tensor:
+        size = logits_chunk(weight)
+        if kernels.multiplies(states, weight):
+            inputs = states, weight, labels, size, PAD, float(smoothing)
+            total, *gradients = kernels.projected_loss(*inputs)
+            ctx.save_for_backward(*gradients)
+            return total
         d_states, d_weight = torch.empty_like(states), torch.zeros_like(weight)
         total, by_rows = weight.new_zeros(()), _compiled() if compiled else _losses_and_gradient
         states, matrix = to_matmul_dtype(states), to_matmul_dtype(weight)
-        size = logits_chunk(weight)
         for x, y, dx in zip(*(t.split(size) for t in (states, labels, d_states)), strict=True):
             losses, d_logits = by_rows(x @ matrix.T, y, smoothing)
             total += losses.sum()

@@ -1,7 +1,7 @@
 /* Rotary positions in the first `turned` columns of each row; the others are copied. `table` has,
  * for each position and column, the weights of the column itself and of those `pairs` before and
- * after it. A `direction` of -1 turns back. */
-#include "common.h"
+ * after it. A `direction` of -1 turns back. `out` may be `x`. */
+#include "kernels.h"
 
 int rotate(real *out, const real *x, i64 rows, i64 width, const i64 *position, const float *table,
            i64 turned, i64 pairs, double direction) {
@@ -23,7 +23,8 @@ int rotate(real *out, const real *x, i64 rows, i64 width, const i64 *position, c
             for (i64 c = 0; c < turned; c++)
                 to[c] = narrow(own[c] * z[c]
                                + sign * (before[c] * z[c - pairs] + after[c] * z[c + pairs]));
-            memcpy(to + turned, x + row * width + turned, (width - turned) * sizeof(real));
+            if (out != x)
+                memcpy(to + turned, x + row * width + turned, (width - turned) * sizeof(real));
         }
         free(room);
     }
