@@ -59,7 +59,10 @@ def translate(model: Transformer, source: Sentences, decode: DecodeConfig) -> li
             for index, ids in zip(indices, found, strict=True):
                 translations[index] = ids
 
-        batches = scoring_batches(source.lengths, max(4 * scoring_tokens(device) // decode.beam, 1))
+        # A search ends with many steps of few hypotheses, which larger batches share.
+        scale = 8 if device.type == "cpu" and model.config.d_model <= 64 else 4
+        tokens = max(scale * scoring_tokens(device) // decode.beam, 1)
+        batches = scoring_batches(source.lengths, tokens)
         batches = [some for batch in batches if len(some := batch[source.lengths[batch] > 1])]
         threads = 1 if device.type == "cuda" else torch.get_num_threads()
         _run_in_threads(_halving(search), batches[::-1], threads)
@@ -71,6 +74,10 @@ def _run_in_threads(
 ) -> None:
     """A search step is too small for threads to share, so each takes whole batches."""
     before = torch.get_num_threads()
+    if before == threads == 1:  # another thread would not reuse the memory that training freed
+        for batch in batches:
+            work(batch)
+        return
     try:
         with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             list(pool.map(work, batches))
