@@ -1,5 +1,6 @@
 """Beam 4 on the dev set, with the same trained weights in the product, Eole and CTranslate2."""
 
+import os
 import tempfile
 import time
 from functools import partial
@@ -46,6 +47,16 @@ def decoding(rounds: int) -> None:
             f"{rates[name]} sentences/s; {pieces:.1f} pieces each, BLEU {bleu:.1f}",
         )
     judge("beam 4, against Eole", rates["ours"].median / rates["Eole"].median, "×", least=3)
+    ahead = rates["ours"].median / rates["CTranslate2"].median
+    judge("beam 4, against CTranslate2", ahead, "×", least=1.2)
+    plain = isolated(_plain, record.config, weights)
+    changed = sum(ours != theirs for ours, theirs in zip(outputs["ours"], plain, strict=True))
+    judge("beam 4, translations that differ from the plain code's", changed, "", most=0)
+
+
+def _plain(config: Config, weights: Path) -> list[list[int]]:
+    os.environ["ABLATIONS_FAST"] = "0"
+    return _ours(config, weights)[0]
 
 
 def _ours(config: Config, weights: Path) -> tuple[list[list[int]], float]:

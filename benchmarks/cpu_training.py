@@ -23,7 +23,7 @@ PRECISIONS = ["fp32", "bf16"] if has_bf16(torch.device("cpu")) else ["fp32"]
 
 
 def model_s(rounds: int) -> None:
-    _compare("model S", _workload("multi30k", 10, 60), rounds, {"fp32": 1.5, "bf16": 3.0})
+    _compare("model S", _workload("multi30k", 10, 60), rounds, {"fp32": 2.3, "bf16": 4.0})
 
 
 def base_model(rounds: int) -> None:

@@ -1,4 +1,4 @@
-"""Where the time goes on one thread, by torch's profiler."""
+"""Where the time goes on one thread, by C kernel. `perf` can look inside those."""
 
 import tempfile
 import time
@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -13,6 +15,7 @@ from ablations import load_config
 from ablations.data.batching import scoring_batches
 from ablations.data.prepared import prepare
 from ablations.model.beam_search import beam_search
+from ablations.model.fast import kernels
 from ablations.model.packing import Packed
 from ablations.store.checkpoints import load_weights
 from ablations.training.finished import module_of
@@ -22,20 +25,6 @@ from benchmarks.measuring import show
 from benchmarks.whole_runs import trained_model_s
 from benchmarks.workload import isolated, timing_corpus
 
-_KINDS = {
-    "matrix products": ("aten::mm", "aten::addmm", "aten::addmm_"),
-    "attention": ("_Attention", "_AttentionBackward"),
-    "dropout and norms": (
-        "AddNorm",
-        "AddNormBackward",
-        "aten::native_layer_norm",
-        "aten::native_layer_norm_backward",
-        "aten::random_",
-    ),
-    "loss": ("_FusedLoss",),
-    "copies": ("aten::copy_", "aten::index_select", "aten::index", "aten::cat"),
-}
-
 
 def profile(_: int) -> None:
     for name in ("quick", "toy"):
@@ -44,7 +33,7 @@ def profile(_: int) -> None:
 
 
 def _training(name: str) -> None:
-    config = load_config(name, {"train.steps": 60})
+    config = load_config(name)
     hardware, data = Hardware.set_up(config, "cpu", 1), prepare(config.data)
     corpus = timing_corpus(data.source, data.target)
     with tempfile.TemporaryDirectory() as folder, _profiled(f"training {name}"):
@@ -63,11 +52,18 @@ def _decoding(weights: Path) -> None:
 
 @contextmanager
 def _profiled(name: str) -> Iterator[None]:
-    with torch.profiler.profile() as profiler:
+    seconds: Counter[str] = Counter()
+    call = kernels.call
+
+    def timed(kernel: str, *arguments: Any) -> None:
+        start = time.perf_counter()
+        call(kernel, *arguments)
+        seconds[kernel] += time.perf_counter() - start
+
+    kernels.usable(torch.empty(0))  # this builds them
+    with mock.patch.object(kernels, "call", timed):
         start = time.perf_counter()
         yield
         total = time.perf_counter() - start
-    seconds = Counter({e.key: e.self_cpu_time_total / 1e6 for e in profiler.key_averages()})
-    shares = {kind: sum(seconds[key] for key in keys) / total for kind, keys in _KINDS.items()}
-    shares["the rest"] = 1 - sum(shares.values())
-    show(name, ", ".join(f"{kind} {share:.0%}" for kind, share in shares.items() if share))
+    shares = [*seconds.most_common(), ("Python and torch", total - seconds.total())]
+    show(name, ", ".join(f"{kind} {t / total:.0%}" for kind, t in shares if t > total / 200))

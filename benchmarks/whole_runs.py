@@ -50,7 +50,7 @@ def memory(_: int) -> None:
     record, _weights = trained_model_s("post")
     judge("multi30k base, dev BLEU", record.metrics["dev_bleu"], "", least=32)
     show("multi30k base, training", f"{record.metrics['train_seconds']:.0f} s")
-    judge("multi30k base, peak memory", record.metrics["peak_memory_mb"], " MB", most=900)
+    judge("multi30k base, peak memory", record.metrics["peak_memory_mb"], " MB", most=0.8 * 1024)
     peaks = ", ".join(f"{point['peak_memory_mb']:.0f}" for point in record.curve)
     show("multi30k base, peak memory at each evaluation", f"{peaks} MB")
 
