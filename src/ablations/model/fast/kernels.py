@@ -25,6 +25,7 @@ from ablations.store.files import cache_folder, is_intact, write_checksum
 _SOURCES = Path(__file__).parent
 _STORAGE = {torch.float32: "-DFP32", torch.bfloat16: "-DBF16"}
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+_FLAGS += ["-fno-semantic-interposition"]  # a kernel calls ours, not another library's of that name
 # Best first. Apple's compiler has no OpenMP threads, and not every compiler knows "native".
 _TUNINGS = [["-march=native", "-fopenmp"], ["-march=native", "-fopenmp-simd"], ["-fopenmp-simd"]]
 
