@@ -33,6 +33,8 @@ PARTS = {
     "overhead": whole_runs.overhead,
     "busy-core": busy_core.busy_core,
     "released": released.compare,
+    "released-quick": released.quick,
+    "released-sweep": released.sweep,
     "toy-sweep": whole_runs.toy_sweep,
     "quick-sweep": whole_runs.quick_sweep,
     "dev-sets": dev_sets.dev_sets,

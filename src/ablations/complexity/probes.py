@@ -57,7 +57,6 @@ def build(layer: str, d: int, width: int | None, *, fused: bool, depth: int = 1)
     """Build a layer with d_ff = 4·d. At a `depth` of 1, a dilated convolution has gaps."""
     config = ModelConfig.model_validate(
         {"d_model": d, "d_ff": 4 * d, "heads": HEADS, "dropout": 0.0}
-        # Pre-norm does the same work as post-norm, without a fused kernel.
         | {"norm": "pre", "encoder_layer": layer if layer in LAYER_KEYS else "attention"}
         | ({WIDTHS[layer].key: width} if width else {})
     )
@@ -65,6 +64,8 @@ def build(layer: str, d: int, width: int | None, *, fused: bool, depth: int = 1)
     if layer == "restricted" and not fused:  # the plain form would compute n×n scores and mask them
         built.self_attention = Banded(config, AttentionPattern.of(width, causal=False))
     built.self_attention.fast = fused and layer != "scores"  # type: ignore[assignment]
+    for residual in built.residuals:
+        residual.fast = False  # type: ignore[assignment]  # a fused sub-layer would hide its work
     return built
 
 
