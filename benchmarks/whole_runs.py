@@ -11,12 +11,10 @@ from contextlib import chdir
 from pathlib import Path
 
 import pandas as pd
-import torch
 
 from ablations import load_config
 from ablations.data.prepared import prepare
 from ablations.store.records import Record, Study
-from ablations.training.hardware import has_bf16
 from benchmarks.measuring import judge, show
 
 KEPT = Path("runs/bench/trained")
@@ -48,7 +46,7 @@ def trained_model_s(norm: str) -> tuple[Record, Path]:
 
 def memory(_: int) -> None:
     record, _weights = trained_model_s("post")
-    judge("multi30k base, dev BLEU", record.metrics["dev_bleu"], "", least=32)
+    judge("multi30k base, BLEU on val", record.metrics["dev_bleu_val"], "", least=32)
     show("multi30k base, training", f"{record.metrics['train_seconds']:.0f} s")
     judge("multi30k base, peak memory", record.metrics["peak_memory_mb"], " MB", most=0.8 * 1024)
     peaks = ", ".join(f"{point['peak_memory_mb']:.0f}" for point in record.curve)
@@ -77,10 +75,8 @@ def overhead(rounds: int) -> None:
 
 
 def quick_sweep(_: int) -> None:
-    if not has_bf16(torch.device("cpu")):
-        show("quick", "its targets are for a CPU with bf16 instructions, which this one lacks")
     table = _heads_sweep("quick", minutes=8)
-    judge("quick base, dev BLEU", table.bleu[0], "", least=21)
+    judge("quick base, BLEU on val", table.bleu_val[0], "", least=21)
 
 
 def toy_sweep(_: int) -> None:

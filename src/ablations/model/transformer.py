@@ -5,8 +5,9 @@ Two things differ from the usual code.
 A batch is not padded. Its sentences lie end to end, so activations are (tokens, d_model), and a
 `Layout` says where each sentence starts. Only attention needs to know, and pads for itself.
 
-A call to `fast` offers a step to a faster form of the lines below it. Those lines run whenever
-`fast` declines, as it does for any config key, choice or module that it does not know.
+A call to `fast` offers a step to a faster form of the lines below it and of all that they call, up
+to a whole `Stack`. Those lines run whenever `fast` declines, as it does for any config key, choice
+or module that it does not know. So put an edit behind a new key, or try it with ABLATIONS_FAST=0.
 
 What came after the paper stands beside the part that it replaces, behind its key.
 
@@ -380,7 +381,7 @@ class Transformer(nn.Module):
             self.source_embedding = embedding_table(vocab_size, config.d_model)
         if config.tie == "none":
             self.output_embedding = embedding_table(vocab_size, config.d_model)
-        self.fast = fast.knows(config)
+        self.fast = fast.knows(config) and type(self) is Transformer
 
     @property
     def output_weight(self) -> Tensor:

@@ -11,7 +11,7 @@ from ablations import TranslationModule, load_config
 from ablations.config.schema import LAYER_KEYS, DecodeConfig, ModelConfig, TrainConfig
 from ablations.model import fast, transformer
 from ablations.model.beam_search import beam_search
-from ablations.model.loss import label_smoothed_loss
+from ablations.model.loss import label_smoothed_loss, token_nll
 from ablations.training.datamodule import Batch
 
 
@@ -128,3 +128,32 @@ def test_a_key_has_the_same_effect_with_and_without_the_fast_forms(
 def test_the_settings_that_cause_it_are_named():
     config = LaterModelConfig(heads=2, norm="pre", positions="xpos", temperature=3)
     assert fast.unknown_settings(config) == ["positions", "temperature"]
+
+
+@pytest.mark.parametrize("key", ["norm_type", "encoder_layer", "feed_forward", "attention"])
+def test_a_new_choice_of_a_part_is_unknown_and_a_plug_in_is_not(key):
+    assert fast.unknown_settings(ModelConfig().model_copy(update={key: "new"})) == [key]
+    assert fast.knows(ModelConfig().model_copy(update={key: "module:Class"}))
+
+
+@pytest.mark.parametrize("patched", ["instance", "class", "subclass"])
+def test_code_that_replaces_a_method_is_not_skipped(kernels, monkeypatch, patched):
+    class Sharper(transformer.Transformer):
+        def logits(self, states):
+            return 3 * super().logits(states)
+
+    def nll(is_patched, switch):
+        with monkeypatch.context() as patch:
+            patch.setenv("ABLATIONS_FAST", switch)
+            if is_patched and patched == "class":
+                patch.setattr(transformer.FeedForward, "forward", lambda self, x: x)
+            torch.manual_seed(0)
+            kind = Sharper if is_patched and patched == "subclass" else transformer.Transformer
+            model = kind(ModelConfig(layers=1, d_model=16, d_ff=16, heads=2), VOCAB).eval()
+            if is_patched and patched == "instance":
+                model.decoder[0].feed_forward.forward = lambda x: x
+            return token_nll(model, model(rows, rows), rows.ids).sum().item()
+
+    rows = pack(sentences(5, 3))
+    assert nll(True, "1") == pytest.approx(nll(True, "0"), rel=1e-5)
+    assert nll(True, "1") != pytest.approx(nll(False, "1"), rel=1e-3)

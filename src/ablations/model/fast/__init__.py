@@ -16,7 +16,14 @@ from ablations.config.schema import ModelConfig, TrainConfig
 from ablations.model.fast import fused_attention, kernels
 from ablations.model.fast.embedding import embed
 from ablations.model.fast.fused_loss import logits_chunk, projected_loss
-from ablations.model.fast.modules import Dropout, RMSNorm, is_on, is_stock, is_stock_norm
+from ablations.model.fast.modules import (
+    Dropout,
+    RMSNorm,
+    has_patched_methods,
+    is_on,
+    is_stock,
+    is_stock_norm,
+)
 from ablations.model.fast.sublayers import stack, sublayer
 from ablations.model.groups import Groups
 from ablations.model.packing import AttentionPattern, KeyRows, Layout
@@ -27,14 +34,12 @@ __all__ = ["Dropout", "RMSNorm", "embed", "logits_chunk", "projected_loss", "sta
 # layers' `forward` methods, the logits and the loss, or once the fast forms follow it.
 _KNOWN_KEYS = {
     *("layers", "d_model", "d_ff", "heads", "d_k", "d_v", "dropout", "attention_dropout"),
-    *("window", "output_gain", "encoder_layer"),
+    *("window", "output_gain"),
     *("kernel", "rank", "chunk", "hashes", "span", "global_tokens", "stride"),
     *("steps", "batch_tokens", "warmup", "lr_scale", "cooldown", "label_smoothing"),
     *("clip_norm", "weight_decay", "precision", "eval_every", "average_last"),
     *("qk_norm", "bias", "kv_heads", "max_relative", "encoder_layers", "decoder_layers"),
     *("optimizer", "beta1", "beta2", "eps", "peak_lr", "schedule"),
-    # Each of these puts a module of its own in a part's place, which is then called as it is.
-    *("norm_type", "feed_forward", "attention", "loss"),
 }
 _KNOWN_CHOICES = {
     "positions": ("sinusoidal", "learned", "rotary", "alibi", "relative", "none"),
@@ -42,12 +47,18 @@ _KNOWN_CHOICES = {
     "tie": ("all", "decoder", "none"),
     "window_in": ("both", "encoder", "decoder"),
     "norm": ("post", "pre"),
+    "norm_type": ("layer", "rms"),
+    "encoder_layer": (
+        *("attention", "lstm", "gru", "conv", "conv_dilated"),
+        *("linformer", "reformer", "longformer", "sparse"),
+    ),
 }
 
 
 def knows(section: ModelConfig | TrainConfig) -> bool:
     """Return whether the fast forms may stand in for the plain ones under these settings."""
-    return is_on() and not unknown_settings(section)
+    is_patched = isinstance(section, ModelConfig) and has_patched_methods()
+    return is_on() and not is_patched and not unknown_settings(section)
 
 
 def unknown_settings(section: ModelConfig | TrainConfig) -> list[str]:
@@ -56,6 +67,7 @@ def unknown_settings(section: ModelConfig | TrainConfig) -> list[str]:
         key
         for key, value in section.model_dump(exclude_defaults=True).items()
         if key not in _KNOWN_KEYS and value not in _KNOWN_CHOICES.get(key, ())
+        if key not in section.plugins  # a plug-in takes a part's place, and is called as it is
     ]
 
 

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from inspect import isfunction
 from typing import Any, NamedTuple
 
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor, nn
 
 from ablations.model.fast import kernels
 
+_METHODS = {"forward", "project", "mix", "attend", "queries", "keys_and_values"}
+
 
 def is_on() -> bool:
     return os.environ.get("ABLATIONS_FAST") != "0"
 
 
 def is_stock(module: object, kind: type[nn.Module]) -> bool:
-    """Return whether skipping the module's call loses nothing: no subclass, hook or compiler."""
+    """Return whether skipping the module's call loses nothing: no subclass, patch or hook."""
     return type(module) is kind and not (
-        module._forward_hooks
+        not _METHODS.isdisjoint(module.__dict__)
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
@@ -32,6 +36,15 @@ def plain_model() -> Any:
     from ablations.model import transformer
 
     return transformer
+
+
+def has_patched_methods() -> bool:
+    """Return whether other code has replaced a method of one of the model's classes."""
+    plain = plain_model()
+    kinds = (each for each in vars(plain).values() if isinstance(each, type))
+    own = (kind for kind in kinds if kind.__module__ == plain.__name__)
+    methods = (each for kind in own for each in vars(kind).values() if isfunction(each))
+    return any(method.__globals__ is not vars(plain) for method in methods)
 
 
 class Mask(NamedTuple):

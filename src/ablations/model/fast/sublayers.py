@@ -129,6 +129,8 @@ class _Call:
             return False
         if self.layout and len(self.layout.position) != len(self.x):
             return False
+        if any(each.starts.dtype != torch.int32 for each in (self.layout, self.source) if each):
+            return False
         if self.cache:  # the C code lays a cache out in its own way, so every step must agree
             return not torch.is_grad_enabled()
         return self.longest <= fused_attention.SHORT
