@@ -14,6 +14,7 @@ from ablations.config.identity import digest
 from ablations.data.prepared import prepare
 from ablations.store import archives
 from ablations.store.checkpoints import load_weights
+from ablations.store.files import cache_folder
 from ablations.store.records import Study
 from ablations.tracking import summary
 from ablations.training.finished import module_of
@@ -57,6 +58,8 @@ def test_stored_weights_score_as_they_did(study):
 def searched(workdir, monkeypatch):
     """Open a study on a user's own file, with a search, a further test set and Table 1."""
     shutil.copytree(RELEASED / "search-1", workdir, dirs_exist_ok=True)
+    if (kernels := cache_folder() / "kernels").exists():  # they take seconds to build
+        shutil.copytree(kernels, workdir / "cache/kernels")
     monkeypatch.setenv("ABLATIONS_CACHE", str(workdir / "cache"))
     return Study("old")
 

@@ -45,6 +45,7 @@ def ranks(sweep):
     return sorted(psutil.Process(sweep.pid).children()[0].children(), key=lambda rank: rank.pid)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_each_way_of_ending_its_command(no_wandb):
     sweep, processes, reached = start_and_reach(200)
     assert "running at step" in run("status")[0]

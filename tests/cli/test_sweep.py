@@ -242,6 +242,7 @@ def test_a_diverged_run_is_reported_and_stays_failed(no_wandb, study):
         assert "1 diverged" in done.stdout
 
 
+@pytest.mark.slow
 def test_without_multi30k_the_default_says_so_and_runs_toy(no_wandb, workdir):
     shrink = "train.steps=2 model.layers=1 decode.max_extra=0 decode.beam=1"
     done = make("sweep", "SWEEP=positions", "SEEDS=1", "STUDY=it's mine", f"ARGS={shrink}")

@@ -46,6 +46,7 @@ class CountSteps(pl.Callback):
         Path(f"seed{module.config.seed}").write_text(f"{self.steps} {os.getpid()}")
 
 
+@pytest.mark.slow
 def test_each_run_of_a_sweep_gets_its_own_callbacks_and_its_module_can_be_loaded():
     callbacks = [CountSteps(), LearningRateMonitor(), ModelCheckpoint(monitor="dev/ppl")]
     ablations.sweep("mine", "tiny", seeds=2, jobs=1, callbacks=callbacks, logger=CSVLogger("logs"))
