@@ -168,7 +168,11 @@ def sweep(
         show_table(searches=True)
         raise
     if not detach:
-        output.conclude(plan.study, list(plan.sweeps), chosen, left, stderr=json)
+        try:
+            output.conclude(plan.study, list(plan.sweeps), chosen, left, stderr=json)
+        except OSError:  # a full disk may have cost a run too, which matters more than the report
+            states.raise_failures(plan)
+            raise
     elif left:
         output.console(stderr=json).print(*left, sep="\n")
     if json:
