@@ -82,13 +82,13 @@ def write_table1(
 
 def report_section(results: Results, redraw: bool) -> Section:
     """Return Table 1 with the study's BLEU. The measurements may belong to no study."""
-    write_table1(results.study.results, results, redraw=redraw)
+    own = write_table1(results.study.results, results, redraw=redraw)
     found = measurements.load(results.study.results) or measurements.load(SHARED_TABLE1)
     if found is None:
         return Section(
             "Table 1", text="Not measured yet. Run make complexity, and then make tables."
         )
-    shown = list(tables(found, results).values())
+    shown = own or list(tables(found, results).values())
     return Section("Table 1", shown, [from_log_log(plot) for plot in plots(found)])
 
 
@@ -136,15 +136,12 @@ def _scores(found: Measurements, results: Results) -> dict[str, Row]:
     width = (measured.width if measured else None) or 0
     rows: dict[str, Row] = {}
 
-    def distance(pair: tuple[Variant, Row]) -> tuple[int, int]:
-        variant = pair[0]
-        return abs((variant.config.model.window_of("encoder") or width) - width), len(
-            variant.changes
-        )
+    def distance(variant: Variant) -> tuple[int, int]:
+        window = variant.config.model.window_of("encoder") or width
+        return abs(window - width), len(variant.changes)
 
-    for variant, row in sorted(
-        zip(results.variants, results.rows(BLEU), strict=True), key=distance
-    ):
+    pairs = zip(results.variants, results.rows(BLEU), strict=True)
+    for variant, row in sorted(pairs, key=lambda pair: distance(pair[0])):
         model = variant.config.model
         layer, changed = model.encoder_layer, set(variant.changes)
         if layer == "attention" and model.window_of("encoder"):

@@ -39,6 +39,9 @@ GROUPS = {
 SWEEPS = (*GROUPS, "window", "layer_types")
 """Our table has two more sweeps, whose rows follow the paper's."""
 
+BUNDLES = {"table3": [*GROUPS], "all": [*SWEEPS]}
+"""Each of these names stands for several sweeps."""
+
 # The parser would end a line at each of these, so private-use characters stand in for them.
 _BREAKS, _STAND_INS = "\r\x85\u2028\u2029", "\U0010fff0\U0010fff1\U0010fff2\U0010fff3"
 _HASH = "\U0010fff4"  # it stands for a # that begins no comment

@@ -36,9 +36,7 @@ _WRITERS: dict[str, Callable[[Table], str]] = {
 
 class _Column(NamedTuple):
     heading: str  # `{}` stands for its metric
-    numbers: tuple[
-        str, ...
-    ]  # the DataFrame gets these of Table 3's columns, by their general names
+    numbers: tuple[str, ...]  # the DataFrame gets these columns of Table 3
     text: Callable[[Row], str]
     metric: Metric | None = None
 
@@ -239,7 +237,7 @@ def _warnings(sides: Sequence[Side], *, has_costs: bool) -> Iterator[str]:
 
 def _scores_caption(sides: Sequence[Side], metrics: Sequence[Metric]) -> list[str]:
     seeds = sorted(row["seeds"] for side in sides for row in side.shown.values() if row["seeds"])
-    counts = " to ".join(map(str, dict.fromkeys(seeds[:1] + seeds[-1:]))) or "no"
+    counts = " to ".join(map(str, dict.fromkeys(seeds[:1] + seeds[-1:])))
     how = "one seed" if counts == "1" else f"mean ± standard deviation over {counts} seeds"
     what = listed([metric.long_name for metric in metrics]) or "The models"
     what = what.replace(PERPLEXITY.long_name, "Perplexity") if metrics[:1] == [PERPLEXITY] else what

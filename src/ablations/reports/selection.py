@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ablations.config.schema import Config
-from ablations.config.yaml_files import GROUPS, SWEEPS
+from ablations.config.yaml_files import BUNDLES
 from ablations.errors import UserError, suggest
 from ablations.metrics import Metric
 from ablations.reports.formatting import Row, label, listed
@@ -16,8 +16,6 @@ from ablations.reports.run_scores import studies_scored_on
 from ablations.reports.variants import Variant
 from ablations.stats import verdicts
 from ablations.store.records import Study
-
-_BUNDLES = {"table3": GROUPS, "all": SWEEPS}
 
 Names = str | Sequence[str] | None
 Labels = Mapping[str, str] | Sequence[str]
@@ -189,7 +187,7 @@ def _give_label(readings: Sequence[tuple[str, str]], studies: Sequence[_Chosen])
 def _stored_names(sweep: str, studies: Sequence[Study]) -> Sequence[str]:
     """Return the stored sweeps that a name stands for. It may be given as it was run."""
     known = {grid.name for study in studies for grid in study.grids()}
-    spellings = [sweep], [Path(sweep).stem], [*_BUNDLES.get(sweep, ())]
+    spellings = [sweep], [Path(sweep).stem], BUNDLES.get(sweep, [])
     return next((names for names in spellings if known.intersection(names)), [])
 
 

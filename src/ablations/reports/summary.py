@@ -9,10 +9,10 @@ from ablations.reports.effects import effects
 from ablations.reports.findings import findings
 from ablations.reports.formatting import Row, fill, listed
 from ablations.reports.results import Results, blank_warnings
+from ablations.stats.sequential import MAX_SEEDS
 from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE, SET_TOO_SMALL, TOO_FEW_SEEDS
 
 _MOST_NAMED = 6
-_WITHIN_REACH = 12  # seeds, which is as far as `--settle` goes unless it is told otherwise
 
 
 class Statement(NamedTuple):
@@ -90,7 +90,7 @@ def _still_open(results: Results, rows: Sequence[Row]) -> Iterator[str]:
     unclear = [row for row in rows if row["verdict"] == "unclear"]
     counted = [row for row in unclear if row["seeds_needed"] and row["to_settle"] != TOO_FEW_SEEDS]
     counted.sort(key=lambda row: row["seeds_needed"])
-    if near := [row for row in counted if row["seeds_needed"] <= _WITHIN_REACH]:
+    if near := [row for row in counted if row["seeds_needed"] <= MAX_SEEDS]:
         names = [f"{formatting.name(row)} ({row['seeds_needed']} seeds)" for row in near]
         yield f"More seeds would likely settle {listed(names, _MOST_NAMED)}."
         if results.split == "dev" and not results.part:
@@ -98,7 +98,7 @@ def _still_open(results: Results, rows: Sequence[Row]) -> Iterator[str]:
             option = f" --metric {chosen}" * (chosen != BLEU.name)
             yield f"A sweep with --settle{option} adds them."
     needs = {
-        f"over {_WITHIN_REACH} seeds": counted[len(near) :],
+        f"over {MAX_SEEDS} seeds": counted[len(near) :],
         "more sentences": [r for r in unclear if (r["to_settle"] or "").endswith(SET_TOO_SMALL)],
         f"{MIN_SEEDS} finished seeds on both sides": [
             row for row in unclear if row["to_settle"] == TOO_FEW_SEEDS

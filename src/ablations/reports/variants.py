@@ -145,7 +145,7 @@ def gather(study: Study, records: Sequence[Record] | None = None) -> list[Varian
     planned: dict[Config, set[int]] = defaultdict(set)
     last = len(_SWEEP_ORDER)
     for grid in sorted(study.grids(), key=lambda g: (_SWEEP_ORDER.get(g.name, last), g.name)):
-        source = str(study.results / "sweeps" / f"{grid.name}.json")
+        source = str(study.grid_path(grid.name))
         _add_rows(rows, base, grid, source)
         for row in (rows[0], *(row for row in rows if row.sweep == grid.name)):
             planned[row.config].update(grid.seeds)

@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -310,6 +311,12 @@ def to_html(table: Table) -> str:
 
 def render(template: str, **values: Any) -> str:
     """Fill one of the HTML templates, escaping every value."""
+    return _templates().get_template(template).render(values)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    """It keeps the compiled templates, which the live page fills every two seconds."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ablations.reports"),
         autoescape=True,
@@ -319,7 +326,7 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["to_html"] = to_html
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def _badge(text: str) -> str:

@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from ablations.config.changes import Change
 from ablations.config.identity import digest
 from ablations.config.schema import SECTIONS
-from ablations.config.yaml_files import GROUPS, SWEEPS, find_yaml, place_of, read_mapping
+from ablations.config.yaml_files import BUNDLES, find_yaml, place_of, read_mapping
 from ablations.errors import UserError, closest, suggest
 from ablations.metrics import plain_name
 from ablations.store.files import is_plain_name
@@ -25,7 +25,6 @@ from ablations.sweeps.parameters import Parameter, changes_of, is_number, read_p
 
 MAX_POINTS = 10_000
 
-_BUNDLES = {"table3": [*GROUPS], "all": [*SWEEPS]}
 _METHODS = ("grid", "random", "bayes")
 _READ_HERE = ("method", "parameters", "metric", "early_terminate", "run_cap", *designs.KEYS)
 # Whoever writes a key with one of these words asks another question than the sweep would answer.
@@ -139,8 +138,8 @@ def read_sweeps(sources: Iterable[SweepSource]) -> list[Sweep]:
             if sweeps.setdefault(sweep.name, sweep).content != sweep.content:
                 raise UserError(f'two sweeps are both "{sweep.name}"; give each its own "name"')
             continue
-        for name in _BUNDLES.get(str(source), [source]):
-            path = find_yaml(name, "sweep", aliases=_BUNDLES)
+        for name in BUNDLES.get(str(source), [source]):
+            path = find_yaml(name, "sweep", aliases=BUNDLES)
             if path.stem not in sweeps:
                 paths[path.stem] = path
                 sweeps[path.stem] = parse_sweep(path.stem, read_mapping(path), str(path))
