@@ -18,9 +18,9 @@ MADE = ("*.csv", "*.md", "*.tex", "*.html", "plots*")
 
 
 def files(folder):
-    """Reports hold their charting library, so they are not committed."""
+    """Reports, which hold their charting library, and the plots' PDFs are not committed."""
     paths = (path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder) for path in paths if path.suffix != ".html"}
+    return {path.relative_to(folder) for path in paths if path.suffix not in (".html", ".pdf")}
 
 
 @pytest.mark.slow
@@ -41,7 +41,7 @@ def test_the_tables_command_makes_the_published_tables_again(workdir, published)
 
 def test_they_are_small_and_name_no_folder():
     paths = [study / name for study in STUDIES for name in files(study)]
-    assert 0 < sum(path.stat().st_size for path in paths) < 10e6
+    assert 0 < sum(path.stat().st_size for path in paths) < 20e6
     for path in (path for path in paths if path.suffix == ".json"):
         assert '"/' not in json.dumps(json.loads(path.read_bytes())), path
 

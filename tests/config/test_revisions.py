@@ -77,9 +77,9 @@ def test_the_manuals_commands_find_the_published_records():
         unwanted = shutil.ignore_patterns("plots*")
         shutil.copytree(ROOT / "results" / name, Study(name).results, ignore=unwanted)
     blanks = [ROOT / f"examples/{name}_no_blanks.yaml" for name in ("window", "regularisers")]
-    for sweeps, name, overrides, left in (
-        (["all", *blanks], "reference", [], 0),
-        (["window", blanks[0]], "reference-long", ["data.concat=4"], 0),
+    for sweeps, name, overrides in (
+        (["all", *blanks], "reference", []),
+        (["window"], "reference-long", ["data.concat=4", "data.dev_sets=null"]),
     ):
         plan = planned(*sweeps, config="multi30k", overrides=overrides, study=name)
-        assert len(unfinished(plan, retry=False)) == left
+        assert not unfinished(plan, retry=False)
