@@ -54,9 +54,14 @@ def test_config_keys_keep_their_defaults(released):
 
 
 def test_published_tables_keep_their_columns(released):
+    def fixed(header):
+        """A dotted key has a column only in a study that varies it."""
+        return [column for column in header.split(",") if "." not in column]
+
     now = pins.columns()
     for name, header in released["columns"].items():
-        assert f"{now[name]},".startswith(f"{header},"), name
+        then = fixed(header)
+        assert fixed(now[f"results/reference/{Path(name).name}"])[: len(then)] == then, name
 
 
 def test_the_shipped_sweeps_keep_their_run_ids(released, workdir):

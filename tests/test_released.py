@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from optuna import load_study
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from studies import planned
 
 import ablations
 from ablations.config.identity import digest
@@ -16,6 +17,7 @@ from ablations.store import archives
 from ablations.store.checkpoints import load_weights
 from ablations.store.files import cache_folder
 from ablations.store.records import Study
+from ablations.sweeps.states import unfinished
 from ablations.tracking import summary
 from ablations.training.finished import module_of
 from ablations.training.scoring import score
@@ -52,6 +54,17 @@ def test_stored_weights_score_as_they_did(study):
     _, scores = score(model, data.held_out["dev"], data.subwords, record.config.decode)
     assert scores.metrics["ppl"] == pytest.approx(record.metrics["dev_ppl"], rel=1e-4)
     assert scores.metrics["bleu"] == pytest.approx(record.metrics["dev_bleu"], abs=0.1)
+
+
+def test_the_heads_of_the_study_that_was_published_keep_their_scores_and_their_runs(workdir):
+    shutil.copytree(RELEASED / "published-1", workdir, dirs_exist_ok=True)
+    then, now = pd.read_csv("table3.csv"), ablations.table3("reference")
+    for column in ("heads", "seeds", "bleu", "bleu_sd", "ppl", "delta_bleu", "paper_bleu"):
+        assert now[column].astype(float).tolist() == pytest.approx(
+            then[column].tolist(), nan_ok=True
+        )
+    plan = planned("heads", config="multi30k", study="reference")
+    assert (len(plan.jobs), unfinished(plan, retry=False)) == (15, [])
 
 
 @pytest.fixture
