@@ -1,6 +1,9 @@
-"""A metric of your own, from a pretrained multilingual model. It needs sentence-transformers.
+"""A metric of your own, from a pretrained multilingual model, which is downloaded on first use.
 
-Copy this file to where your results/ is, and run: ablations tables --metric embeddings:similarity
+Copy this file to where your results/ is, and run:
+
+    pip install sentence-transformers
+    ablations tables --metric embeddings:similarity
 """
 
 from functools import cache, lru_cache
