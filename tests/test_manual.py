@@ -13,7 +13,7 @@ import typer
 from commands import run, write_tiny
 
 from ablations.cli.app import app
-from ablations.config.changes import split_arguments
+from ablations.config.changes import read_config, split_arguments
 from ablations.sweeps import requests
 
 ROOT = Path(__file__).parents[1]
@@ -58,6 +58,34 @@ def test_a_command_of_the_manual_is_understood(line, workdir, monkeypatch):
         chosen = given["config"], changes, given["study"], given["seeds"]
         plan = requests.sweeps(names, *chosen, needs_data=False)
         assert plan.jobs or plan.searches
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), name
+
+
+def test_every_command_option_and_config_key_is_in_the_manual():
+    words = set(re.findall(r"[\w-]+", " ".join(page.read_text("utf-8") for page in PAGES)))
+    commands = typer.main.get_command(app).commands
+    shown = {name: command for name, command in commands.items() if not command.hidden}
+    options = {
+        option.opts[0]
+        for command in shown.values()
+        for option in command.params
+        if option.param_type_name == "option" and not option.hidden
+    }
+    keys = {key.rpartition(".")[2] for key in read_config("paper").flat()}
+    assert not {*shown, *options, *keys} - words
 
 
 def python_blocks(page):
