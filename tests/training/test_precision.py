@@ -84,6 +84,9 @@ def test_a_study_that_was_stopped_while_scoring_its_first_run_carries_on_likewis
     (job := plan.jobs[0]).begin()
     save_weights(job.weights, Weights(job.config, {}, [], {"precision": "bf16"}))
     assert precisions(plan) == {"bf16"}
+    for folder in ("results", "runs"):
+        Path(folder, "quick").rename(Path(folder, "renamed"))
+    assert choose_precision(job.config, CPU, Study("renamed")) == "bf16"
 
 
 def test_a_released_study_with_only_a_checkpoint_carries_on_likewise():

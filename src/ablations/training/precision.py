@@ -13,7 +13,7 @@ from ablations.config.schema import Config
 from ablations.errors import UserError
 from ablations.store.checkpoints import load_resume_state, load_weights
 from ablations.store.files import read_folder
-from ablations.store.jobs import Job
+from ablations.store.jobs import begun_jobs
 from ablations.store.records import Record, Study
 
 Precision = Literal["fp32", "bf16"]
@@ -73,11 +73,10 @@ def _of_records(study: Study) -> Iterator[str]:
 def _of_checkpoints(study: Study) -> Iterator[str]:
     """Yield what `auto` meant for each run that has begun, since it will carry on in that."""
     fingerprint = study.base().fingerprint
-    for path in study.runs.glob("*/job.json"):
+    for job in begun_jobs(study):
+        if (job.config.train.precision, job.fingerprint) != ("auto", fingerprint):
+            continue
         with suppress(OSError, ValueError, UserError):  # another run's trouble is not this one's
-            job = Job.model_validate_json(path.read_bytes())
-            if (job.config.train.precision, job.fingerprint) != ("auto", fingerprint):
-                continue
             if state := load_resume_state(job.checkpoint, learning_rate=lambda _: 0.0):
                 yield state["callbacks"]["Resumable"]["hardware"]["precision"]
             elif weights := load_weights(job.weights):
