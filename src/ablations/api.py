@@ -289,7 +289,7 @@ def plan_settling(
                 "--max-seeds and --budget are limits for --settle; add it, or drop them"
             )
         return None
-    from ablations.reports.results import look
+    from ablations.reports.judging import look
     from ablations.sweeps.settling import Settling
 
     return Settling.of(

@@ -13,8 +13,9 @@ import numpy as np
 
 from ablations.reports import formatting, plots
 from ablations.reports.figures import COLOURS, GREY, INK, Plot, log_ticks
-from ablations.reports.formatting import Row, fill
-from ablations.reports.results import Results, margin_of
+from ablations.reports.formatting import Row, fill, truncate
+from ablations.reports.judging import margin_of
+from ablations.reports.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -262,8 +263,8 @@ def _make_logarithmic(figure: Figure, axis: str) -> None:
 
 
 def _ticks(names: Sequence[str]) -> Figure:
-    short = [n if len(n) <= _LONGEST_NAME else f"{n[: _LONGEST_NAME - 1]}…" for n in names]
-    return {"tickvals": list(range(len(names))), "ticktext": list(map(literal, short))}
+    short = [literal(truncate(name, _LONGEST_NAME)) for name in names]
+    return {"tickvals": list(range(len(names))), "ticktext": short}
 
 
 def literal(text: str) -> str:

@@ -10,16 +10,11 @@ import pandas as pd
 from ablations.errors import UserError
 from ablations.metrics import BLEU, Metric, is_blank, sentence_bleu
 from ablations.reports import formatting
+from ablations.reports.frame import SHARED_SEEDS_ONLY
+from ablations.reports.judging import judge, to_frame
 from ablations.reports.lookup import Found, find
 from ablations.reports.rescoring import read_lines, sources_and_references, text_path
-from ablations.reports.results import (
-    SHARED_SEEDS_ONLY,
-    blank_warnings,
-    describe_set,
-    judge,
-    shared_metrics,
-    to_frame,
-)
+from ablations.reports.results import blank_warnings, describe_set, shared_metrics
 from ablations.reports.run_scores import with_scores
 from ablations.reports.variants import Variant, gather
 from ablations.reports.writers import Table

@@ -8,7 +8,8 @@ import pandas as pd
 
 from ablations.reports import formatting
 from ablations.reports.factors import Crossing, Factor, crossing, level_of
-from ablations.reports.results import Results, margin_of, row_to_judge, to_frame
+from ablations.reports.judging import margin_of, row_to_judge, to_frame
+from ablations.reports.results import Results
 from ablations.reports.writers import Table
 from ablations.stats import verdicts
 

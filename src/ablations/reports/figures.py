@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ablations.reports.formatting import truncate
 from ablations.store.files import atomic_write
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def literal(text: str) -> str:
 
 def shorten(text: str, letters: int = 34) -> str:
     """Return a user's text as a label of at most this many letters."""
-    return literal(text if len(text) <= letters else f"{text[: letters - 1]}…")
+    return literal(truncate(text, letters))
 
 
 def set_title(figure: "Figure", title: str) -> None:

@@ -180,3 +180,7 @@ def duration(seconds: float | None) -> str:
     unit, size = ("s", 1) if seconds < 1000 else ("m", 60) if seconds < 6000 else ("h", 3600)
     amount = seconds / size
     return f"{amount:.1f}{unit}" if amount < 9.95 else f"{amount:.0f}{unit}"
+
+
+def truncate(text: str, letters: int) -> str:
+    return text if len(text) <= letters else f"{text[: letters - 1]}…"

@@ -17,6 +17,7 @@ from ablations.config.sources import read_code
 from ablations.errors import UserError
 from ablations.reports.charts import literal
 from ablations.reports.figures import COLOURS
+from ablations.reports.formatting import truncate
 from ablations.reports.results import Results, tabulate
 from ablations.reports.summary import summary
 from ablations.reports.table3 import rows_table
@@ -207,7 +208,7 @@ def _figure(key: str, curves: Sequence[Curve], names: Mapping[Config, str]) -> d
                 "x": [point["step"] for point in points],
                 "y": [point[key] for point in points],
                 "uid": f"{order.index(variant)}-{config.seed}-{is_running:d}",
-                "name": literal(name[:_LONGEST_NAME] + "…" * (len(name) > _LONGEST_NAME)),
+                "name": literal(truncate(name, _LONGEST_NAME)),
                 "meta": [literal(f"{name} seed={config.seed}")],
                 "hovertemplate": "%{meta[0]}<br>step %{x}: %{y:.4~g}<extra></extra>",
                 "legendgroup": str(order.index(variant)),

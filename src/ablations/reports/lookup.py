@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ablations.config.changes import apply_changes, parse_overrides
-from ablations.config.identity import (
-    variant_of,
-)
+from ablations.config.identity import variant_of
 from ablations.config.schema import DEFAULTS, Config
 from ablations.errors import UserError, suggest
 from ablations.reports.variants import Variant, gather, read_records, variant_with

@@ -50,7 +50,7 @@ def try_out(metric: Metric, data: DataConfig) -> None:
 
 def _users_metric(reference: str) -> Metric:
     """Return the mean over sentences of what the function gives."""
-    from ablations.reports.results import is_free_name  # pandas; a plain sweep starts without it
+    from ablations.reports.frame import is_free_name  # pandas; a plain sweep starts without it
 
     module, _, name = reference.partition(":")
     files = sources.source_files(module)

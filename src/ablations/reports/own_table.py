@@ -15,8 +15,9 @@ from ablations.metrics import BLEU, PERPLEXITY, SHIPPED, Metric, plain_name, sig
 from ablations.reports import formatting
 from ablations.reports.column_latex import to_column_latex
 from ablations.reports.formatting import MARK, VERDICT_MARKS, Row, fill, listed
+from ablations.reports.frame import columns_of
 from ablations.reports.metric_choice import choose_metric
-from ablations.reports.results import columns_of, most_blank
+from ablations.reports.results import most_blank
 from ablations.reports.selection import Labels, Names, RowKey, Side, as_list, select
 from ablations.reports.variants import mixed_provenance
 from ablations.reports.writers import Table, render, to_csv, to_markdown

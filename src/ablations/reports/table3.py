@@ -13,7 +13,8 @@ from ablations.metrics import BLEU, PERPLEXITY, Metric
 from ablations.reports import formatting, paper
 from ablations.reports.factors import Crossing, crossing
 from ablations.reports.formatting import MARK, Row, fill
-from ablations.reports.results import Results, columns_of
+from ablations.reports.frame import columns_of
+from ablations.reports.results import Results
 from ablations.reports.variants import mixed_provenance
 from ablations.reports.writers import TERMINAL_WIDTH, Table, split_columns
 from ablations.stats.verdicts import MIN_SEEDS, NO_DIVERGENCE
