@@ -27,9 +27,9 @@ LINES = {
 }
 
 
-def write_the_idea():
-    """Save the files that the tutorial has its reader write, whose names head them."""
-    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
+def write_the_idea(page="docs/tutorial.md"):
+    """Save the files that a page has its reader write, whose names head them."""
+    page = (ROOT / page).read_text("utf-8")
     for text, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
         Path(name).write_text(text, "utf-8")
 
@@ -58,6 +58,12 @@ def test_a_command_of_the_manual_is_understood(line, workdir, monkeypatch):
         chosen = given["config"], changes, given["study"], given["seeds"]
         plan = requests.sweeps(names, *chosen, needs_data=False)
         assert plan.jobs or plan.searches
+
+
+def test_the_readmes_idea_is_a_row_with_a_layer_of_its_own(workdir):
+    write_the_idea("README.md")
+    plan = requests.sweeps(["idea.yaml"], "toy", {}, None, None, needs_data=False)
+    assert len({job.config.model.feed_forward for job in plan.jobs}) == 2
 
 
 def anchors(page):

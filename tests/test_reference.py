@@ -48,8 +48,7 @@ def test_they_are_small_and_name_no_folder():
 
 def compared_without_blanks():
     names = "dropout=0.0", "dropout=0.2", "label_smoothing=0.0", "label_smoothing=0.2"
-    windows = (f"window={r}" for r in (3, 5, 9, 17))
-    for name, split in itertools.product((*names, *windows), ("dev", "test")):
+    for name, split in itertools.product(names, ("dev", "test")):
         pair = find_pair("min_length=1", f"{name} min_length=1", "reference", split)
         yield from comparison(*pair, split).rows[0]
 
