@@ -66,15 +66,18 @@ def test_the_readmes_idea_is_a_row_with_a_layer_of_its_own(workdir):
     assert len({job.config.model.feed_forward for job in plan.jobs}) == 2
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
 def anchors(page):
-    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    for name, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for name, anchor in re.findall(r"]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target), name
