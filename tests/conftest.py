@@ -60,8 +60,13 @@ def _fresh_torch():
 
 @pytest.fixture
 def workdir(tmp_path, monkeypatch):
+    """Work in an empty folder, and afterwards forget the modules that were imported from it."""
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    known = set(sys.modules)
+    yield tmp_path
+    for name in sys.modules.keys() - known:
+        if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture
@@ -75,9 +80,6 @@ def own_parts(workdir):
     """Put the example of each kind of plug-in in the working directory."""
     for path in Path(__file__).parents[1].glob("examples/own_parts/*.*"):
         shutil.copy(path, workdir)
-    yield
-    for path in workdir.glob("*.py"):
-        sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture(params=["c", "fused", "plain"])

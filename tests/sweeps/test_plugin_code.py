@@ -1,6 +1,5 @@
 """A plug-in's code is part of a run's id, and its free keys are swept like any other."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -36,9 +35,6 @@ class Idea(nn.Module):
 def _idea(workdir):
     Path("idea.py").write_text(IDEA)
     Path("helper.py").write_text("SIGN = 1\n")
-    yield
-    for name in ("idea", "helper"):
-        sys.modules.pop(name, None)
 
 
 def edit(name, old, new):

@@ -27,8 +27,7 @@ def module(workdir, monkeypatch):
     """Copy the example into a working directory that is not on the path."""
     shutil.copytree(EXAMPLE, workdir, dirs_exist_ok=True, ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    yield workdir / "my_layers.py"
-    sys.modules.pop("my_layers", None)
+    return workdir / "my_layers.py"
 
 
 def check(reference=REFERENCE, key="model.encoder_layer"):
