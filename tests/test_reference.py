@@ -3,14 +3,17 @@
 import itertools
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from commands import run
 
 from ablations.reports.comparison import comparison, find_pair
+from ablations.store.files import is_valid_zip, read_arrays
 
 ROOT = Path(__file__).parents[1]
 STUDIES = sorted(ROOT.glob("results/reference*"))
@@ -41,9 +44,19 @@ def test_the_tables_command_makes_the_published_tables_again(workdir, published)
 
 def test_they_are_small_and_name_no_folder():
     paths = [study / name for study in STUDIES for name in files(study)]
-    assert 0 < sum(path.stat().st_size for path in paths) < 20e6
+    assert 0 < sum(path.stat().st_size for path in paths) < 20e6, "run `python results/pack.py`"
     for path in (path for path in paths if path.suffix == ".json"):
         assert '"/' not in json.dumps(json.loads(path.read_bytes())), path
+
+
+def test_packing_shrinks_a_record_and_keeps_its_arrays(tmp_path):
+    arrays = read_arrays(min(ROOT.glob("results/reference/records/*.npz")))
+    np.savez_compressed(path := tmp_path / "record.npz", **arrays)
+    size = path.stat().st_size
+    runpy.run_path(str(ROOT / "results/pack.py"))["pack"](path)
+    assert is_valid_zip(path)
+    assert path.stat().st_size < size
+    np.testing.assert_equal(read_arrays(path), arrays)
 
 
 def compared_without_blanks():
