@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -20,6 +21,10 @@ MAKE_VARIABLES = ("ARGS", "CONFIG", "DEVICES", "JOBS", "SEEDS", "SETTLE", "STUDY
 
 def pytest_configure(config):
     """Keep every test away from the user's cache, mirror and W&B account, and off the network."""
+    torch.set_num_threads(1)
+    gc.disable()  # until the tests are collected: imports leave no garbage to look for
+    if hasattr(config, "workerinput"):  # workers inherit the rest, and so fill one cache
+        return
     for name in list(os.environ):
         if name.startswith(("ABLATIONS_", "WANDB_", "MAKE")) or name in MAKE_VARIABLES:
             del os.environ[name]
@@ -38,7 +43,11 @@ def pytest_configure(config):
         WANDB_CONFIG_DIR=str(home / "wandb"),
         WANDB_ERROR_REPORTING="false",
     )
-    torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -13,7 +13,7 @@ import optuna
 import pandas as pd
 import pytest
 import torch
-from commands import TINY
+from commands import write_tiny
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 import ablations
@@ -51,8 +51,7 @@ class First(NamedTuple):
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
-    (folder / "configs").mkdir()
-    (folder / "configs/tiny.yaml").write_text(TINY)
+    write_tiny(folder=folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         output = sweep()
@@ -88,15 +87,7 @@ def test_a_table_follows_each_round_and_is_written(first, study):
     assert f"{table.bleu[4]:.2f} ± {table.bleu_sd[4]:.2f}" in first.output.stdout
 
 
-@pytest.mark.parametrize("split", ["dev", pytest.param("test", marks=pytest.mark.slow)])
-def test_our_scores_are_the_sacrebleu_commands(study, split, no_wandb):
-    if split == "test":  # asked for later, test scores come from the weights at hand
-        before = {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
-        assert "data.test=true" in make("tables", "ARGS=--split test").stderr
-        assert sweep("SEEDS=1", "ARGS=data.test=true").returncode == 0
-        assert before == {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
-        assert ablations.table3("tiny", split="test").seeds.tolist() == [1] * 5
-        assert "test_bleu" not in ablations.load_results("tiny")
+def assert_sacrebleu_agrees(study, split):
     record = base_record(study)
     Path("reference").write_text("".join(f"{german}\n" for _, german in generate()[split]), "utf-8")
     arguments = ["reference", "-i", study.runs / record.id / f"{split}.hyp", "-m", "bleu", "chrf"]
@@ -107,6 +98,24 @@ def test_our_scores_are_the_sacrebleu_commands(study, split, no_wandb):
     assert bleu["score"] > 0
 
 
+def test_our_scores_are_the_sacrebleu_commands(study):
+    assert_sacrebleu_agrees(study, "dev")
+
+
+@pytest.mark.slow
+def test_test_scores_that_are_asked_for_later_come_from_the_weights_at_hand(no_wandb, workdir):
+    write_tiny("{model.heads: {value: 4}}")
+    study, command = Study("tiny"), ["SWEEP=mine", "SEEDS=1"]
+    assert sweep(*command).returncode == 0
+    before = {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
+    assert "data.test=true" in make("tables", "ARGS=--split test").stderr
+    assert sweep(*command, "ARGS=data.test=true").returncode == 0
+    assert before == {path: path.stat().st_mtime_ns for path in study.runs.glob("*/*.ckpt")}
+    assert ablations.table3("tiny", split="test").seeds.tolist() == [1, 1]
+    assert "test_bleu" not in ablations.load_results("tiny")
+    assert_sacrebleu_agrees(study, "test")
+
+
 def test_the_sentence_statistics_give_the_records_scores(study):
     table = ablations.table3("tiny")
     assert table.delta_bleu[1:].tolist() == pytest.approx((table.bleu - table.bleu[0])[1:].tolist())
@@ -115,35 +124,33 @@ def test_the_sentence_statistics_give_the_records_scores(study):
     )
 
 
-def test_the_same_command_trains_nothing(study):
-    before, again = stamps(study), sweep("ARGS=--json")
-    assert again.returncode == 0
+def imported_by(done):
+    """Return the modules that a command imported under PYTHONPROFILEIMPORTTIME."""
+    assert done.returncode == 0
+    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_same_command_trains_nothing_and_imports_no_torch(study):
+    before, again = stamps(study), sweep("ARGS=--json", "PYTHONPROFILEIMPORTTIME=1")
+    assert imported_by(again) & {"pandas", "torch"} == {"pandas"}
     assert [run["state"] for run in json.loads(again.stdout)["runs"]] == ["done"] * 10
     assert stamps(study) == before
 
 
-def test_a_finished_sweep_and_the_tables_import_no_torch(study):
-    for command in (["sweep", "heads", "--config", "tiny", "--seeds", "2"], ["tables"], ["--help"]):
-        done = run(sys.executable, "-X", "importtime", "-m", "ablations", *command)
-        imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-        assert done.returncode == 0
-        assert "torch" not in imported
-        assert ("pandas" in imported) == (command != ["--help"])
+@pytest.mark.parametrize("command", ["--help", "train --config=tiny"])
+def test_help_and_a_lone_run_do_not_wait_for_pandas(study, command, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    assert imported_by(cli(*command.split())) & {"pandas", "torch", "typer"} == {"typer"}
 
 
-def test_a_lone_run_does_not_wait_for_pandas(study):
-    done = run(sys.executable, "-X", "importtime", "-m", "ablations", "train", "--config=tiny")
-    assert done.returncode == 0
-    assert "pandas" not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-
-
-def test_make_tables_needs_only_the_results(study):
+def test_make_tables_needs_only_the_results_and_no_torch(study):
     tables = {path: path.read_bytes() for path in study.results.glob("table3.*")}
     for path in tables:
         path.unlink()
     shutil.rmtree("runs")
     shutil.rmtree("configs")
-    assert make("tables").returncode == 0
+    done = make("tables", "PYTHONPROFILEIMPORTTIME=1")
+    assert imported_by(done) & {"pandas", "torch"} == {"pandas"}
     assert len(tables) == 3
     assert {path: path.read_bytes() for path in tables} == tables
 
@@ -221,7 +228,9 @@ def test_train_and_trial_find_the_sweeps_runs(study, monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_commands_at_once_train_each_run_once(study):
+def test_two_commands_at_once_train_each_run_once(workdir):
+    write_tiny()
+    study = Study("tiny")
     command = [sys.executable, "-m", "ablations", "sweep", "dropout", "--config=tiny", "--seeds=1"]
     both = [
         subprocess.Popen([*command, "--jobs=1"], stdout=subprocess.PIPE, text=True) for _ in "ab"
@@ -229,13 +238,14 @@ def test_two_commands_at_once_train_each_run_once(study):
     tables = [process.communicate()[0] for process in both]
     assert [process.returncode for process in both] == [0, 0]
     assert tables[0] == tables[1]
-    assert len(study.records()) == len(list(study.runs.glob("*/wandb/offline-run-*"))) == 12
+    assert len(study.records()) == len(list(study.runs.glob("*/wandb/offline-run-*"))) == 3
 
 
-def test_a_diverged_run_is_reported_and_stays_failed(no_wandb, study):
-    Path("hot.yaml").write_text("method: grid\nparameters: {train.lr_scale: {value: 1e30}}")
+@pytest.mark.slow
+def test_a_diverged_run_is_reported_and_stays_failed(no_wandb, workdir):
+    write_tiny("{train.lr_scale: {value: 1e30}}")
     for trains in (True, False):
-        done = cli("sweep", "hot.yaml", "--config", "tiny", "--seeds", "1")
+        done = cli("sweep", "mine", "--config", "tiny", "--seeds", "1")
         assert done.returncode == 1
         assert "lr_scale=1e+30 seed=1 diverged at step" in done.stderr
         assert ("runs to train" in done.stderr) == trains
@@ -257,6 +267,7 @@ def test_the_version_is_the_packages():
     assert cli("--version").stdout == f"ablations {version('ablations')}\n"
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_corpus_and_writes_nothing(workdir):
     done = cli("sweep", "heads", "--dry-run")
     assert 'Study "quick": 15 runs of 5 variants; 15 waiting.' in done.stdout

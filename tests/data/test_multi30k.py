@@ -142,6 +142,7 @@ def test_french_does_not_fall_back_to_the_synthetic_corpus():
         requests.sweeps(["heads"], None, changes, None, None)
 
 
+@pytest.mark.slow
 def test_a_record_has_each_sets_own_scores(mirror, cache, monkeypatch):
     """A run's process knows only the real checksums, so it is given the corpus prepared."""
     config = load_config("tiny.yaml", SMALL | {"train.steps": 120, "train.eval_every": 120})

@@ -37,18 +37,20 @@ def varied_model(vocab, **changes):
 
 
 @torch.no_grad()
-def log_probabilities(model, source, target):
-    """Return (len(target), vocab), computed without any cache."""
-    return model.logits(model(pack([source]), pack([target]))).log_softmax(-1)
+def log_probabilities(model, hypotheses):
+    """Return those of the piece after each (source, prefix), computed without any cache."""
+    targets = pack([[*prefix, EOS] for _, prefix in hypotheses])
+    states = model(pack([source for source, _ in hypotheses]), targets)
+    return model.logits(states[targets.layout.starts[1:] - 1]).log_softmax(-1)
 
 
 def plain_beam_search(model, source, decode):
-    """Follow the stated rule, with no cache, batch or pruning."""
+    """Follow the stated rule, for one sentence, with no cache or pruning."""
     live, finished, limit = [(0.0, [])], [], len(source) + decode.max_extra
     for length in range(1, limit + 1):
         extensions = []
-        for score, prefix in live:
-            log_p = log_probabilities(model, source, [*prefix, EOS])[-1].tolist()
+        following = log_probabilities(model, [(source, prefix) for _, prefix in live])
+        for (score, prefix), log_p in zip(live, following.tolist(), strict=True):
             too_short = len(prefix) < decode.min_length
             pieces = [EOS] if length == limit else range(EOS + too_short, len(log_p))
             extensions += [(score + log_p[piece], [*prefix, piece]) for piece in pieces]
@@ -56,6 +58,8 @@ def plain_beam_search(model, source, decode):
         penalty = ((5 + length) / 6) ** decode.alpha
         finished += [(score / penalty, ids[:-1]) for score, ids in kept if ids[-1] == EOS]
         live = [(score, ids) for score, ids in kept if ids[-1] != EOS]
+        if not live:
+            break
     return max(finished)[1]
 
 
@@ -72,9 +76,8 @@ def test_cached_decoding_equals_uncached(each_path, changes):
         ids = torch.randint(EOS, 20, (len(parents),))
         grown = zip(parents, ids.tolist(), strict=True)
         hypotheses = [(hypotheses[p][0], [*hypotheses[p][1], piece]) for p, piece in grown]
-        right = [log_probabilities(model, s, [*prefix, EOS])[-1] for s, prefix in hypotheses]
         ours = model.logits(decoder.step(torch.tensor(parents), ids)).log_softmax(-1)
-        torch.testing.assert_close(ours, torch.stack(right), atol=1e-4, rtol=0)
+        torch.testing.assert_close(ours, log_probabilities(model, hypotheses), atol=1e-4, rtol=0)
     assert decoder.cache.keys.longest <= changes.get("window", 24)
 
 
