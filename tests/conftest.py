@@ -12,6 +12,7 @@ import torch
 from wandb_server import serving
 
 from ablations.model.fast.kernels import usable
+from ablations.store.files import cache_folder
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
@@ -76,6 +77,16 @@ def workdir(tmp_path, monkeypatch):
     for name in sys.modules.keys() - known:
         if str(getattr(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """Give the test a cache of its own, empty but for the kernels, which take seconds to build."""
+    folder, kernels = tmp_path_factory.mktemp("cache"), cache_folder() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("ABLATIONS_CACHE", str(folder))
+    return folder
 
 
 @pytest.fixture

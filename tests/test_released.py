@@ -15,7 +15,6 @@ from ablations.config.identity import digest
 from ablations.data.prepared import prepare
 from ablations.store import archives
 from ablations.store.checkpoints import load_weights
-from ablations.store.files import cache_folder
 from ablations.store.records import Study
 from ablations.sweeps.states import unfinished
 from ablations.tracking import summary
@@ -68,12 +67,10 @@ def test_the_heads_of_the_study_that_was_published_keep_their_scores_and_their_r
 
 
 @pytest.fixture
-def searched(workdir, monkeypatch):
+def searched(workdir, cache):
     """Open a study on a user's own file, with a search, a further test set and Table 1."""
     shutil.copytree(RELEASED / "search-1", workdir, dirs_exist_ok=True)
-    if (kernels := cache_folder() / "kernels").exists():  # they take seconds to build
-        shutil.copytree(kernels, workdir / "cache/kernels")
-    monkeypatch.setenv("ABLATIONS_CACHE", str(workdir / "cache"))
+    shutil.move("cache/prepared", cache)
     return Study("old")
 
 
