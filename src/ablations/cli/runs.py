@@ -38,7 +38,7 @@ Devices = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    Option(min=1, help="CPU threads for each device of a run. Default: its share of the cores."),
+    Option(min=1, help="CPU threads a device. Default: its share of the cores, or 1 for a GPU."),
 ]
 MicroTokens = Annotated[
     int | None, Option(min=1, help="The target tokens of a micro-batch. Default: what fits.")
