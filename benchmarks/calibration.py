@@ -15,7 +15,7 @@ from tests.simulations import World, fixed, settled
 
 ROOT = Path(__file__).parents[1]
 MARGIN = 0.5
-SEED_SD = 0.3  # about that of the published rows, without blank translations
+SEED_SD = 0.3  # about that of the published rows
 PUBLISHED = ROOT / "results/reference/table3.csv"
 
 
@@ -83,7 +83,6 @@ def coverage(trials: int) -> None:
 def savings(trials: int) -> None:
     """The true effects are the published study's differences, in its own sweeps."""
     table = pd.read_csv(PUBLISHED).dropna(subset="delta_bleu")
-    table = table[~table["sweep"].str.endswith("no_blanks")]
     print("\n| Seed deviation | `--settle`: runs | Verdicts | Equal seeds: runs | Saved |")
     for seed_sd in (SEED_SD, 0.5):
         world = World(table["delta_bleu"], seed_sd, item_sd=0.1, families=table["sweep"].tolist())

@@ -1,6 +1,5 @@
 """The published studies: their tables are what their records give."""
 
-import itertools
 import json
 import re
 import runpy
@@ -12,7 +11,6 @@ import pandas as pd
 import pytest
 from commands import run
 
-from ablations.reports.comparison import comparison, find_pair
 from ablations.store.files import is_valid_zip, read_arrays
 
 ROOT = Path(__file__).parents[1]
@@ -59,21 +57,9 @@ def test_packing_shrinks_a_record_and_keeps_its_arrays(tmp_path):
     np.testing.assert_equal(read_arrays(path), arrays)
 
 
-def compared_without_blanks():
-    names = "dropout=0.0", "dropout=0.2", "label_smoothing=0.0", "label_smoothing=0.2"
-    for name, split in itertools.product(names, ("dev", "test")):
-        pair = find_pair("min_length=1", f"{name} min_length=1", "reference", split)
-        yield from comparison(*pair, split).rows[0]
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", pytest.param("docs/results.md", marks=pytest.mark.slow)]
-)
-def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md", "docs/statistics.md"])
+def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page):
     tables = "".join(path.read_text("utf-8") for study in STUDIES for path in study.glob("*.md"))
-    if "ablations compare" in (ROOT / page).read_text("utf-8"):
-        tables += " ".join(compared_without_blanks())
     figure = r"\d+\.\d\d ± \d+\.\d\d|[+-][\d.]+ \[[+-][\d.]+, [+-][\d.]+\]"
     quoted = set(re.findall(figure, (ROOT / page).read_text("utf-8")))
     assert quoted

@@ -76,9 +76,8 @@ def test_the_manuals_commands_find_the_published_records():
     for name in ("reference", "reference-long"):
         unwanted = shutil.ignore_patterns("plots*")
         shutil.copytree(ROOT / "results" / name, Study(name).results, ignore=unwanted)
-    blanks = [ROOT / f"examples/{name}_no_blanks.yaml" for name in ("window", "regularisers")]
     for sweeps, name, overrides in (
-        (["all", *blanks], "reference", []),
+        (["all", "modern"], "reference", []),
         (["window"], "reference-long", ["data.concat=4", "data.dev_sets=null"]),
     ):
         plan = planned(*sweeps, config="multi30k", overrides=overrides, study=name)
