@@ -15,7 +15,7 @@ from tests.simulations import World, fixed, settled
 
 ROOT = Path(__file__).parents[1]
 MARGIN = 0.5
-SEED_SD = 0.3  # about that of the published rows
+SEED_SD = 0.3  # a little above that of the published rows
 PUBLISHED = ROOT / "results/reference/table3.csv"
 
 
