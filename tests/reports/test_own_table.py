@@ -64,6 +64,16 @@ def test_studies_stand_side_by_side_in_several_metrics():
     assert all(text in " ".join(printed.split()) for text in ("for h=1 and", "over 3 to 4 seeds"))
 
 
+def test_a_study_that_lacks_the_sweep_shows_its_rows_of_the_same_names(studies, workdir):
+    shutil.copytree(studies, workdir, dirs_exist_ok=True)
+    Path("few.yaml").write_text("parameters: {model.heads: {values: [32, 2, 1]}}\nmethod: grid")
+    full_study("few.yaml", study="few", sentences=40)
+    both = table(["de", "few"], "few").set_index("label")
+    own = table3("de").set_index("variant").delta_bleu
+    assert both["de delta_bleu"].dropna().to_dict() == own[["heads=32", "heads=1"]].to_dict()
+    assert sorted(both.index) == ["base", "heads=1", "heads=2", "heads=32"]
+
+
 def test_any_row_can_be_the_reference():
     rows = table("de", "heads", against="model.heads=4", columns="delta,p").set_index("label")
     assert rows.against.fillna("").tolist() == ["heads=4", "heads=4", "", "heads=4", "heads=4"]

@@ -276,9 +276,11 @@ def _tests_caption(
         f"{source}, with 95% intervals from a t-test over seeds and paired sentences.",
         f"Verdicts: {'; '.join([*verdicts, unclear])}.",
     ]
-    looks = {look for row in rows for look in row["looks"]}
-    if len(looks) > 1:
-        sentences.append(f"They allow for looks at {listed([*map(str, sorted(looks))])} seeds.")
+    for side in sides:
+        looks = sorted({look for row in side.shown.values() for look in row["looks"]})
+        if len(looks) > 1:
+            which = f"Those for {side.heading}" if len(sides) > 1 else "They"
+            sentences.append(f"{which} allow for looks at {listed([*map(str, looks)])} seeds.")
     return sentences
 
 

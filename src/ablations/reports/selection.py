@@ -83,7 +83,9 @@ def select(
     for study in every:
         studies_scored_on([study], split)  # refuses a set that it has no scores on
     names = [name for sweep in sweeps for name in _sweep_names(sweep, every)]
-    chosen = {heading: _Chosen(study, names, metrics, split) for heading, study in studies.items()}
+    chosen = {heading: _Chosen(study, metrics, split) for heading, study in studies.items()}
+    for each in chosen.values() if names else ():
+        each.choose(names, list(chosen.values()))
     if isinstance(labels, Mapping):
         readings = [[(str(variant), str(name))] for variant, name in labels.items()]
     else:
@@ -99,17 +101,28 @@ def select(
 class _Chosen:
     """The chosen rows of one study, judged in each metric."""
 
-    def __init__(
-        self, study: Study, sweeps: Sequence[str], metrics: Sequence[Metric], split: str
-    ) -> None:
+    def __init__(self, study: Study, metrics: Sequence[Metric], split: str) -> None:
         self._judged: dict[Metric, Results] = {}
         for metric in metrics:
             found = next((each for each in self._judged.values() if metric in each.metrics), None)
             self._judged[metric] = found or tabulate(study, split, metric)
-        self._results = results = self._judged[metrics[0]]
-        self._rows = [0, *(row for name in sweeps for row in results.sweeps().get(name, ()))]
-        self._rows = self._rows if sweeps else results.main_rows
+        self._results = self._judged[metrics[0]]
+        self._rows = self._results.main_rows
         self._labels: dict[Config, str] = {}
+
+    def choose(self, sweeps: Sequence[str], studies: Sequence["_Chosen"]) -> None:
+        """Keep the sweeps' rows. For one that only other studies ran, keep the rows named alike."""
+        own, named = self._results.sweeps(), self._named(self._rows)
+        self._rows = [0]
+        for sweep in sweeps:
+            theirs = (each._named(each._results.sweeps().get(sweep, ())) for each in studies)
+            alike = [named[name] for names in theirs for name in names if name in named]
+            self._rows += own.get(sweep, alike)
+
+    def _named(self, rows: Sequence[int]) -> dict[str, int]:
+        """Return those of the rows that are judged against base, by name."""
+        variants = self._results.variants
+        return {variants[row].name: row for row in rows if not variants[row].against}
 
     def row_named(self, name: str) -> int:
         """Return the row that a name stands for: a chosen one, if it is the label of one."""
