@@ -73,11 +73,12 @@ def test_a_study_begun_today_with_the_old_settings_is_not_taken_for_an_old_one()
 
 
 def test_the_manuals_commands_find_the_published_records():
-    for name in ("reference", "reference-long"):
+    for name in ("reference", "reference-fr", "reference-long"):
         unwanted = shutil.ignore_patterns("plots*")
         shutil.copytree(ROOT / "results" / name, Study(name).results, ignore=unwanted)
     for sweeps, name, overrides in (
         (["all", "modern"], "reference", []),
+        (["conclusions"], "reference-fr", ["data.target=fr"]),
         (["window"], "reference-long", ["data.concat=4", "data.dev_sets=null"]),
     ):
         plan = planned(*sweeps, config="multi30k", overrides=overrides, study=name)
