@@ -64,3 +64,9 @@ def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page):
     quoted = set(re.findall(figure, (ROOT / page).read_text("utf-8")))
     assert quoted
     assert not quoted - set(re.findall(figure, tables))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_manual_quotes_the_score_of_the_recipe(page):
+    (bleu,) = pd.read_csv(ROOT / "results/reference-recipe/table3-test.csv").bleu
+    assert re.search(rf"scores \W*{bleu:.2f}", (ROOT / page).read_text("utf-8"))
