@@ -70,3 +70,15 @@ def test_the_scores_and_intervals_in_the_manual_are_the_published_ones(page):
 def test_the_manual_quotes_the_score_of_the_recipe(page):
     (bleu,) = pd.read_csv(ROOT / "results/reference-recipe/table3-test.csv").bleu
     assert re.search(rf"scores \W*{bleu:.2f}", (ROOT / page).read_text("utf-8"))
+
+
+@pytest.mark.slow
+def test_the_two_languages_stand_side_by_side_and_only_german_was_settled(workdir):
+    for name in ("reference", "reference-fr"):
+        unwanted = shutil.ignore_patterns(*MADE)
+        shutil.copytree(ROOT / "results" / name, Path("results", name), ignore=unwanted)
+    studies = "--study=German=reference", "--study=French=reference-fr"
+    run("table", *studies, "--sweep=conclusions", "--columns=delta,verdict", "--output=both.md")
+    table = Path("both.md").read_text("utf-8")
+    assert len(re.findall(r"^\| \S+=.*\[.*\].*\[.*\]", table, re.MULTILINE)) == 7
+    assert re.findall(r"\. ([\w ]+) allow for looks at 3, 5 and 6", table) == ["Those for German"]
